@@ -1,0 +1,24 @@
+"""Divid: a video LLM that answers questions about long videos and says when things happen."""
+
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .data import parse_spans
+    from .inference import load
+    from .model import DividConfig, DividForConditionalGeneration, DividProcessor
+
+__version__ = "0.1.0"
+__all__ = ["DividConfig", "DividForConditionalGeneration", "DividProcessor", "load", "parse_spans"]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "DividConfig": ".model",
+        "DividForConditionalGeneration": ".model",
+        "DividProcessor": ".model",
+        "load": ".inference",
+        "parse_spans": ".data",
+    },
+)

@@ -1,0 +1,39 @@
+"""The `divid` command. Commands hold no logic, and import what they need only when they run."""
+
+import importlib
+import os
+import pkgutil
+import sys
+import warnings
+
+import typer
+
+__all__ = ["main"]
+
+_BAD_INPUT = 2
+
+
+def _build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+    @app.callback()
+    def divid() -> None:
+        """Ask long videos questions, and find when things happen in them."""
+
+    for module in pkgutil.iter_modules(__path__):
+        command = importlib.import_module(f"{__name__}.{module.name}")
+        if hasattr(command, "register"):
+            command.register(app)
+    return app
+
+
+def main() -> None:
+    """Run the command line. Bad input ends with one message and exit status 2."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        _build()(prog_name="divid")
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        if os.environ.get("DIVID_TRACEBACK"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)
