@@ -1,0 +1,103 @@
+// What Python hands to a kernel: pointers, strides and sizes. Python has checked and allocated all of it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace divid {
+
+enum class DType : int { kFloat32, kBFloat16, kFloat16 };
+
+// One row of a layout's table. Each pair is a half-open range.
+struct Segment {
+  int32_t lead_start, lead_stop;      // rows of k and v
+  int32_t video_start, video_stop;    // rows of k and v
+  int32_t text_start, text_stop;      // rows of k and v; text_stop grows while decoding
+  int32_t keys_start, keys_stop;      // rows of key_k and key_v
+  int32_t frames_start, frames_stop;  // rows of features
+  int32_t query_start, queries;       // rows of q: they are the last `queries` text rows
+  int32_t voters;                     // the first `voters` queries vote
+};
+
+// The table lives on the kernel's device. The other fields bound it and stay fixed while the text grows, so grids,
+// splits and workspaces that depend on them alone serve every step of decoding.
+struct Layout {
+  const Segment* table;
+  int32_t segments, total_queries;
+  int32_t max_queries, max_voters, max_lead, max_video, max_text, max_keys, max_frames;
+};
+
+// A tensor [rows, heads, head_dim]. The last axis is contiguous, and every row of every head starts on 16 bytes.
+// Strides count elements.
+struct Heads {
+  void* data;
+  int64_t rows, row_stride, head_stride;
+};
+
+// Where a call runs.
+struct Launch {
+  void* workspace;  // workspace_bytes(params) bytes that hold anything, aligned to 64
+  void* stream;     // CUDA: the stream, on the current device
+  int32_t workers;  // CPU: threads. CUDA: multiprocessors.
+};
+
+struct AttentionShape {
+  DType dtype;
+  int32_t heads, kv_heads, head_dim;
+  float scale;
+};
+
+struct FrameScoresParams {
+  Layout layout;
+  AttentionShape shape;
+  Heads q, k;
+  const int32_t* frame_of_row;  // [k.rows]; may hold any value
+  float* scores;                // out: [segments, max_frames], -inf past a segment's frames
+};
+
+// A frame is `frame_bytes` contiguous bytes of any type and alignment.
+struct SelectKeyframesParams {
+  Layout layout;
+  int32_t top_k;
+  const float* scores;  // [segments, max_frames]
+  const void* features;
+  int64_t frame_bytes, frame_stride_bytes;
+  int64_t selected;  // the sum over segments of min(top_k, frames)
+  int64_t* indices;  // out: [selected]
+  void* keyframes;   // out: [selected, frame_bytes]
+};
+
+struct SelectKeyframesBackwardParams {
+  DType dtype;
+  int64_t frames, frame_elements, selected;
+  const int64_t* indices;      // [selected]
+  const void* keyframes_grad;  // [selected, frame_elements]
+  void* features_grad;         // out: [frames, frame_elements], zero for a frame that nobody chose
+};
+
+struct DualAttentionInputs {
+  Layout layout;
+  AttentionShape shape;
+  Heads q, k, v, key_k, key_v;
+  const float* router_logits;  // [queries, 2], temporal first; one of a pair may be -inf
+};
+
+struct DualAttentionParams {
+  DualAttentionInputs in;
+  void* out;  // out: [queries, heads, head_dim]
+  // What the backward pass needs of each branch; both are null when there will be none.
+  float* branch_out;  // out: [2, queries, heads, head_dim]
+  float* branch_lse;  // out: [2, queries, heads], in whatever base the back end's own backward pass reads
+};
+
+// The gradients are contiguous and uninitialised: the kernel writes every element, zero on rows in no range.
+struct DualAttentionBackwardParams {
+  DualAttentionInputs in;
+  Heads out_grad;
+  const float* branch_out;
+  const float* branch_lse;
+  void *q_grad, *k_grad, *v_grad, *key_k_grad, *key_v_grad;
+  float* router_grad;  // [queries, 2]
+};
+
+}  // namespace divid
