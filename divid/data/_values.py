@@ -1,0 +1,97 @@
+"""Reading the values inside a row: times, spans, ids and keys. Callers add the file and line to an error."""
+
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+Span = tuple[float, float]
+
+MAX_SECONDS = 1e9
+
+_NUMBER = re.compile(r"([+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)\s?(?:s|secs?|seconds?)?")
+_CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]\d(?:[.,]\d+)?)")
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put `where` before the message of a ValueError. A KeyError is taken for a key that the row lacks."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{where}: the key {error} is missing; is it the right file?") from None
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def to_seconds(value: Any) -> float:
+    """A time from a number, a number as text, `1:05` or `1:02:03.5`."""
+    if isinstance(value, str) and len(value) < 64:
+        text = value.strip().lower()
+        if number := _NUMBER.fullmatch(text):
+            value = float(number[1])
+        elif clock := _CLOCK.fullmatch(text):
+            value = clock_seconds(clock[0])
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise ValueError(f"{value!r:.60} is not a time; write seconds as 65.5, or 1:05.5")
+    if not abs(value) <= MAX_SECONDS:
+        shown = "NaN" if isinstance(value, float) and math.isnan(value) else f"{value!r:.60}"
+        raise ValueError(f"{shown} is not a time; give a finite number of seconds, at most {MAX_SECONDS:,.0f}")
+    return float(value)
+
+
+def clock_seconds(clock: str) -> float:
+    """The seconds of `1:05.1`, rounded once, so that they equal 65.1 exactly."""
+    whole, _, fraction = clock.replace(",", ".").partition(".")
+    seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(whole.split(":"))))
+    return float(f"{seconds}.{fraction}")
+
+
+def to_spans(value: Any, *, scored: bool = False) -> tuple[Span, ...]:
+    """Spans from a list of them or from a single one. With `scored`, each in a list may end with a confidence."""
+    if isinstance(value, Mapping):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{value!r:.60} is not a list of spans; write [[start, end], ...]")
+    if value and not any(isinstance(item, list | tuple | Mapping) for item in value):
+        return (_to_span(value, scored=False),)
+    return tuple(_to_span(item, scored=scored) for item in value)
+
+
+def _to_span(value: Any, *, scored: bool) -> Span:
+    if isinstance(value, Mapping) and "start" in value and "end" in value:
+        value = value["start"], value["end"]
+    if not isinstance(value, list | tuple) or not 2 <= len(value) <= 2 + scored:
+        raise ValueError(f"{value!r:.60} is not a span; write [start, end]")
+    return to_seconds(value[0]), to_seconds(value[1])
+
+
+def to_text(value: Any) -> str:
+    """Text with no white space at its ends. A number is taken as its spelling, and 14.0 as 14."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"expected text, not {value!r:.60}")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("expected text, not NaN or infinity")
+    text = str(value).strip()
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{text!r:.60} holds half of a Unicode surrogate pair; remove it")
+    return text
+
+
+def check_version(version: Any, newest: int, what: str) -> None:
+    """Refuse a stored `what` whose version this release cannot read."""
+    text = to_text(version)
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"version {version!r:.60} is not a whole number from 1")
+    if int(text) > newest:
+        raise ValueError(f"a {what} of version {text} needs a newer Divid; this one reads version {newest}")
+
+
+def closest(word: str, known: Collection[str]) -> str | None:
+    """The name in `known` that `word` is likely a misspelling of."""
+    return next(iter(difflib.get_close_matches(word[:100].strip().lower(), known, n=1, cutoff=0.7)), None)
