@@ -1,0 +1,101 @@
+"""Which back ends this installation has, and which one serves a call."""
+
+import functools
+import importlib
+import os
+import warnings
+from types import ModuleType
+
+import torch
+
+from ._native import Kernels
+
+BACKENDS = ("cuda", "cpu", "torch")
+_ATTENTION_DTYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.float32, torch.bfloat16)}
+_FEATURE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_warned: set[str] = set()
+
+
+@functools.cache
+def extension() -> ModuleType | ImportError:
+    """The native extension, or why it does not load."""
+    try:
+        return importlib.import_module("divid._C")
+    except ImportError as error:
+        return error
+
+
+@functools.cache
+def kernels(name: str) -> Kernels:
+    """The native back end "cpu" or "cuda"."""
+    return Kernels(getattr(extension(), name))
+
+
+def misfit(name: str, device: torch.device, dtype: torch.dtype, head_dim: int | None) -> str | None:
+    """Why the native back end `name` cannot serve such tensors; None if it can. Selection has no `head_dim`."""
+    if device.type != name:
+        return f'the "{name}" back end cannot read tensors on {device}'
+    dtypes = _FEATURE_DTYPES if head_dim is None else _ATTENTION_DTYPES[name]
+    if dtype not in dtypes:
+        return f"{dtype} has no {name.upper()} kernel ({' or '.join(map(str, dtypes))})"
+    if name == "cpu" and head_dim is not None and (head_dim % 16 or head_dim > 256):
+        return f"head_dim {head_dim} has no CPU kernel (multiples of 16 up to 256)"
+    if name == "cuda" and head_dim not in (None, 64, 128):
+        return f"head_dim {head_dim} has no CUDA kernel (64 or 128)"
+    if isinstance(native := extension(), ImportError):
+        return f"the native extension did not load ({native}): install Divid again"
+    if name == "cuda":
+        return _gpu_misfit(native, device) if hasattr(native, "cuda") else "Divid was built without nvcc"
+    return None
+
+
+@functools.cache
+def _gpu_misfit(native: ModuleType, device: torch.device) -> str | None:
+    if torch.version.hip:
+        return "the CUDA kernels do not run on ROCm"
+    major, minor = torch.cuda.get_device_capability(device)
+    have = major * 10 + minor
+    for architecture in native.cuda_architectures.split():
+        kind, number = architecture.rstrip("af").split("_")
+        # Machine code runs on later GPUs of its own generation, and PTX on all later ones.
+        if int(number) <= have and (kind == "compute" or int(number) // 10 == major):
+            break
+    else:
+        return f"{device} is sm_{have}, and the CUDA kernels were built for {native.cuda_architectures}"
+    return native.cuda_problem() or None
+
+
+def resolve(
+    requested: str | None, device: torch.device, dtype: torch.dtype, head_dim: int | None
+) -> tuple[str, str | None]:
+    """The back end that serves a call, and the reason if it is "torch" against the caller's wish."""
+    name = requested if requested is not None else os.environ.get("DIVID_BACKEND") or None
+    source = "backend" if requested is not None else "DIVID_BACKEND"
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; it must be one of {', '.join(map(repr, BACKENDS))}")
+    if name == "torch" or (requested is None and device.type == "meta"):
+        return "torch", None
+    if name is not None:
+        if reason := misfit(name, device, dtype, head_dim):
+            raise ValueError(f'{source} is {name!r}, but {reason}; pass backend="torch"')
+        return name, None
+    if device.type not in _ATTENTION_DTYPES:
+        return "torch", f"{device.type} has no native kernel"
+    reason = misfit(device.type, device, dtype, head_dim)
+    return "torch" if reason else device.type, reason
+
+
+@torch.compiler.assume_constant_result
+def runs_natively(
+    operator: str, requested: str | None, device: torch.device, dtype: torch.dtype, head_dim: int | None
+) -> bool:
+    """Whether a native kernel serves this call. Warns once for each reason to fall back."""
+    try:
+        name, reason = resolve(requested, device, dtype, head_dim)
+    except ValueError as error:
+        raise ValueError(f"{operator}: {error}") from None
+    if reason and reason not in _warned:
+        _warned.add(reason)
+        message = f'{operator}: {reason}, so the slower "torch" back end runs; backend="torch" says that you mean it'
+        warnings.warn(message, stacklevel=3)
+    return name != "torch"

@@ -1,0 +1,73 @@
+"""What the operators accept. The kernels trust everything that passes here."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._layout import Layout
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensors(operator: str, layout: Layout, **tensors: Tensor) -> None:
+    """Every one of `tensors` is a dense tensor on the layout's device."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"{operator}: layout must be a Layout, not {type(layout).__name__}")
+    device = layout.device
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{operator}: {name} must be a tensor, not {type(x).__name__}")
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{operator}: {name} is sparse or nested; it must be a dense tensor")
+        if x.device != device:
+            raise ValueError(
+                f"{operator}: {name} is on {x.device} and layout on {device}; move one, such as with layout.to(device)"
+            )
+
+
+def check_float(operator: str, name: str, x: Tensor) -> None:
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{operator}: {name} is {x.dtype}; it must be float32, bfloat16, float16 or float64")
+
+
+def check_shape(operator: str, name: str, x: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if x.shape != shape:
+        raise ValueError(f"{operator}: {name} has shape {list(x.shape)}; it must be {list(shape)} ({meaning})")
+
+
+def check_rows(operator: str, name: str, x: Tensor, needed: int) -> None:
+    if x.shape[0] < needed:
+        raise ValueError(f"{operator}: {name} has {x.shape[0]} rows; the layout, with its reserve, needs {needed}")
+
+
+def check_heads(operator: str, layout: Layout, q: Tensor, k: Tensor, **like_k: Tensor) -> None:
+    """`q` fits the layout, and `k` and all of `like_k` fit `q`."""
+    check_float(operator, "q", q)
+    if q.ndim != 3 or q.shape[0] != layout._bounds[1] or q.shape[1] == 0 or q.shape[2] == 0:
+        raise ValueError(
+            f"{operator}: q has shape {list(q.shape)}; it must be [{layout._bounds[1]}, heads, head_dim], "
+            "with one row for each of the layout's queries and no empty axis"
+        )
+    _, heads, head_dim = q.shape
+    for name, x in {"k": k, **like_k}.items():
+        if x.dtype != q.dtype:
+            raise TypeError(f"{operator}: {name} is {x.dtype}; it must be {q.dtype}, as q is")
+        shape = x.shape
+        if len(shape) != 3 or shape[2] != head_dim:
+            raise ValueError(f"{operator}: {name} has shape {list(shape)}; it must be [rows, kv_heads, {head_dim}]")
+        if shape[1] != k.shape[1]:
+            raise ValueError(f"{operator}: {name} has {shape[1]} heads; it must have {k.shape[1]}, as k has")
+    if k.shape[1] == 0 or heads % k.shape[1]:
+        raise ValueError(f"{operator}: k has {k.shape[1]} heads; their number must divide the {heads} of q")
+    check_rows(operator, "k", k, layout._needed_rows)
+
+
+def checked_scale(operator: str, scale: float | None, head_dim: int) -> float:
+    if scale is None:
+        return head_dim**-0.5
+    if not isinstance(scale, (int, float)) or isinstance(scale, bool):
+        raise TypeError(f"{operator}: scale must be a number or None, not {scale!r}")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{operator}: scale is {scale}; it must be positive and finite")
+    return float(scale)
