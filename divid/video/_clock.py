@@ -1,0 +1,111 @@
+"""From a stream's timestamps to the second at which a player shows each packet."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from ._container import BARE_FORMATS, format_of, open_container, packets_of
+from ._local import LocalFile
+from ._packets import UNKNOWN, Packets
+from ._types import Indices, Seconds
+
+_RESTARTING_FORMATS = ("mpegts", "mpeg", "flv", "live_flv")  # Recordings in these are joined byte for byte.
+_JUMP_S = 10  # The ffmpeg command, too, takes a longer step of an MPEG clock for a new clock.
+_TRIAL_PACKETS = 48
+
+
+def packet_times(file: LocalFile, container: InputContainer, packets: Packets, notes: list[str]) -> Seconds:
+    """When each packet is shown, or NaN if it holds no frame. Guesses are added to `notes`."""
+    stream, table, kind = packets.stream, packets.table, format_of(container)
+    assert stream.time_base is not None
+    pts, dts = (np.where(table[field] == UNKNOWN, np.nan, table[field]) for field in ("pts", "dts"))
+    zero = _zero(container, stream)
+
+    if kind in BARE_FORMATS:
+        rate = stream.codec_context.framerate or stream.guessed_rate or 25
+        notes.append(f"has no timestamps, so its times assume {float(rate):g} frames a second")
+        pts = dts = np.arange(len(table)) * float(1 / (rate * stream.time_base))
+        zero = 0
+    elif kind == "avi":  # It stores only the order of decoding; FFmpeg invents the rest.
+        pts = dts = _filled(dts, table["length"])
+    elif kind in _RESTARTING_FORMATS:
+        limit = float(_JUMP_S / stream.time_base) if kind.startswith("mpeg") else np.inf
+        shift = _clock_shifts(pts, _filled(dts, table["length"]), limit)
+        if shift.any():
+            notes.append("its clock jumps, as in joined recordings; the pieces are played one after the other")
+        pts, dts = pts + shift, dts + shift
+
+    if not stream.codec_context.has_b_frames:
+        pts = _filled(np.where(np.isnan(pts), dts, pts), table["length"])
+    elif not _tells_the_order(file, stream, kind, pts):
+        # The stamps still give the rhythm: the nth frame out of the decoder takes the nth of them.
+        rhythm = pts if kind == "matroska" else _filled(dts, table["length"])
+        first = zero if np.isnan(pts).all() else np.nanmin(pts)
+        order = np.fromiter(dict.fromkeys(_display_order(file, stream.index)), np.intp)
+        pts = np.full(len(table), np.nan)
+        pts[order] = np.sort(rhythm[order]) - rhythm.min() + first
+    return (pts - zero) * stream.time_base.numerator / stream.time_base.denominator
+
+
+def _zero(container: InputContainer, stream: VideoStream) -> float:
+    """The container's start, in the stream's ticks."""
+    assert stream.time_base is not None
+    microsecond = float(1 / (av.time_base * stream.time_base))
+    zero = (container.start_time or 0) * microsecond
+    starts_it = stream.start_time is not None and abs(stream.start_time - zero) <= microsecond
+    return (stream.start_time or 0) if starts_it else zero  # The container's figure is rounded.
+
+
+def _filled(ticks: Seconds, lengths: Indices) -> Seconds:
+    """Fill each missing stamp by adding packet lengths to the last known one."""
+    missing = np.isnan(ticks)
+    if not missing.any():
+        return ticks
+    elapsed = np.cumsum(lengths) - lengths
+    if missing.all():
+        return elapsed.astype(np.float64)
+    anchor = np.maximum.accumulate(np.where(missing, np.argmin(missing), np.arange(len(ticks))))
+    return ticks[anchor] + elapsed - elapsed[anchor]
+
+
+def _clock_shifts(pts: Seconds, dts: Seconds, limit: float) -> Seconds:
+    """What to add to each packet's stamps so that every piece begins where the last one ended."""
+    steps = np.diff(dts)
+    jumps = np.flatnonzero((steps < 0) | (steps > limit)) + 1
+    shifts = np.zeros(len(dts))
+    shown = np.where(np.isnan(pts), dts, pts)
+    for before, first, stop in zip([0, *jumps], jumps, [*jumps[1:], len(dts)], strict=False):
+        length = np.median(steps[before : first - 1]) if first - before > 1 else abs(np.median(steps))
+        shifts[first:stop] = shown[before:first].max() + shifts[before] + length - shown[first:stop].min()
+    return shifts
+
+
+def _tells_the_order(file: LocalFile, stream: VideoStream, kind: str, pts: Seconds) -> bool:
+    """Whether the stamps of a stream that may have B-frames say in which order its frames are shown."""
+    if kind == "avi" or kind in BARE_FORMATS or np.isnan(pts).any():
+        return False
+    if kind in ("mov", "matroska", "flv", "mpegts") and (np.diff(pts) < 0).any():
+        return True
+    # A careless remux numbers the packets in decoding order. The decoder's first frames give that away.
+    return bool((np.diff(pts[list(islice(_display_order(file, stream.index), _TRIAL_PACKETS))]) >= 0).all())
+
+
+def _display_order(file: LocalFile, stream_index: int) -> Iterator[int]:
+    """Decode from the start, and yield the number of the packet that each frame came from."""
+    with open_container(file) as container:
+        stream = container.streams[stream_index]
+        assert isinstance(stream, VideoStream)
+        decoder = stream.codec_context
+        decoder.thread_count = 1
+        decoder.options = {**decoder.options, "skip_loop_filter": "all", "skip_idct": "all"}  # No pixel is used.
+        for number, packet in enumerate(packets_of(container, [stream])):
+            packet.pts = number
+            try:
+                yield from (frame.pts for frame in decoder.decode(packet) if frame.pts is not None)
+            except av.FFmpegError:
+                continue  # The packet gets no time, and is reported as damage.
+        yield from (frame.pts for frame in decoder.decode(None) if frame.pts is not None)

@@ -1,0 +1,63 @@
+"""Opening a file with FFmpeg, and finding the video in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition, Stream
+from av.video.stream import VideoStream
+
+from ._limits import MAX_FRAME_PIXELS, check_frame_size
+from ._local import LocalFile
+
+BARE_FORMATS = ("h264", "hevc", "vvc", "m4v", "mpegvideo", "obu", "av1", "mjpeg", "jpeg_pipe")  # With no timestamps.
+# Only formats that hold their own data. Playlists (HLS, DASH, concat, SDP) would open other files or the network,
+# and FFmpeg would play a .txt as terminal art.
+_FORMATS = (
+    *("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "live_flv", "asf", "ogg", "gif", "ivf", "yuv4mpegpipe"),
+    *("mxf", "nut", "dv", "rm", "wtv", *BARE_FORMATS),
+)
+_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "file", "max_pixels": str(MAX_FRAME_PIXELS)}
+
+
+@contextmanager
+def open_container(file: LocalFile) -> Iterator[InputContainer]:
+    """Open a local video. Any error of FFmpeg's becomes one that names the file."""
+    try:
+        container = av.open(file.handle(), "r", options=_OPTIONS, metadata_errors="replace")
+    except av.FFmpegError as error:
+        raise ValueError(
+            f"{file.name}: is not a video or image that can be read; it may be another kind of file, a playlist,"
+            f" or a download that stopped before its index ({error.strerror})"
+        ) from None
+    with container:
+        try:
+            yield container
+        except av.FFmpegError as error:
+            raise ValueError(f"{file.name}: cannot be read ({error.strerror})") from None
+
+
+def format_of(container: InputContainer) -> str:
+    """FFmpeg's first name for the format: "mov" stands for MP4 too, and "matroska" for WebM."""
+    return container.format.name.partition(",")[0]
+
+
+def video_streams(name: str, container: InputContainer) -> list[VideoStream]:
+    """The streams that may be the video: not cover art, and in a codec that can be decoded."""
+    art = Disposition.attached_pic | Disposition.timed_thumbnails
+    streams = [stream for stream in container.streams.video if not stream.disposition & art]
+    if not streams:
+        raise ValueError(f"{name}: has no video stream" + (", only cover art" if container.streams.video else ""))
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise ValueError(f"{name}: PyAV has no decoder for this video's codec; convert it to H.264")
+    for stream in streams:
+        check_frame_size(name, (stream.height, stream.width))
+    return streams
+
+
+def packets_of(container: InputContainer, streams: list[Any]) -> Iterator["av.Packet[Stream]"]:
+    """The packets of these streams that hold data, from the current position on."""
+    return (packet for packet in container.demux(streams) if packet.size)

@@ -1,0 +1,53 @@
+"""Telling the kinds of source apart. Pillow and PyAV are imported only for a source that needs them."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._local import LocalFile, local_path
+from ._parts import Joined, checked_parts
+from ._types import Clip, Reel, Source, Times
+
+READERS = ("pyav", "decord")
+
+
+def open_reel(source: Source, *, times: Times | None = None, reader: str = "pyav") -> Reel:
+    """Open a source of any kind, and learn its frames' times."""
+    from PIL.Image import Image
+
+    from . import _stills
+
+    if reader not in READERS:
+        raise ValueError(f"reader must be one of {READERS}, got {reader!r}")
+    if isinstance(source, np.ndarray):
+        return _stills.from_array(source, times)
+    if isinstance(source, str | os.PathLike) and local_path(source).is_dir():
+        return _stills.from_folder(local_path(source), times)
+    if times is not None:
+        raise ValueError("times is only for an array or a folder of frames; other sources carry their own")
+    if isinstance(source, Clip):
+        return _stills.from_array(source.frames, source.times, source.duration)
+    if isinstance(source, Image):
+        return _stills.from_image(source)
+    if isinstance(source, str | os.PathLike | bytes):
+        file = LocalFile.of(source)
+        return _stills.from_file(file) or _open_video(file, reader)
+    if isinstance(source, Sequence):
+        return Joined(checked_parts(source), lambda path: open_reel(path, reader=reader))
+    raise unknown_source(source)
+
+
+def unknown_source(source: object) -> TypeError:
+    """The error for something that is no kind of source."""
+    return TypeError(
+        f"a video must be a path, bytes, a PIL image, a NumPy array, a Clip or a list of parts,"
+        f" got {type(source).__name__}"
+    )
+
+
+def _open_video(file: LocalFile, reader: str) -> Reel:
+    from ._decord import DecordVideo
+    from ._video import Video
+
+    return DecordVideo(file) if reader == "decord" else Video(file)
