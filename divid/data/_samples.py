@@ -5,14 +5,14 @@ import math
 import os
 import re
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .._files import StrPath, atomic_file
-from ._text import Row, read_rows
+from ._text import OnError, Row, read_rows, stop
 from ._values import Span, check_version, closest, to_seconds, to_spans, to_text
 
 Task = Literal["grounding", "captioning", "grounded_qa", "qa", "chat"]
@@ -126,7 +126,7 @@ class Sample(_Window):
 
     def under(self, root: StrPath) -> Self:
         """This sample with its relative paths taken from `root`."""
-        return self._with_paths(lambda path: os.path.normpath(Path(root).absolute() / path))
+        return self.with_paths(lambda path: str(Path(root, path).absolute()))
 
     def span_problems(self, duration: float | None = None) -> list[str]:
         """What is wrong with the spans, given the video's true `duration` or else the sample's own."""
@@ -145,7 +145,8 @@ class Sample(_Window):
                 problems.append(f"span [{start}, {end}] ends after the {what}, which ends at {round(last, 3)} s")
         return problems
 
-    def _with_paths(self, change: Callable[[str], str]) -> Self:
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        """This sample with `change` applied to the path of its video, or of each part."""
         if isinstance(self.video, tuple):
             parts = tuple(part.model_copy(update={"path": change(part.path)}) for part in self.video)
             return self.model_copy(update={"video": parts})
@@ -258,45 +259,51 @@ def _from_row(row: Row, path: StrPath, line: int, index: int) -> Sample:
     return make_sample(path, line, **{"id": index, **row})
 
 
-def _stop(error: ValueError) -> None:
-    raise error
-
-
-def read_samples(
-    path: StrPath, root: StrPath | None = None, *, on_error: Callable[[ValueError], object] = _stop
-) -> list[Sample]:
-    """The samples of a file, with absolute paths. Relative ones start at `root`, or else at the file's folder.
-
-    A bad row raises a ValueError that names its line. With `on_error`, each error goes there and its row is left out.
-    """
-    folder = Path(path).parent if root is None else root
-    samples, lines, index = [], {}, -1
-    for index, (line, row) in enumerate(read_rows(path)):
+def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError) -> Iterator[Sample]:
+    """Each sample whose row is well formed, with absolute paths. Its id and its spans are not checked."""
+    folder = Path(Path(path).parent if root is None else root).absolute()
+    index = -1
+    for index, (line, row) in enumerate(read_rows(path, on_error)):
         try:
             sample = _from_row(row, path, line, index)
         except ValueError as error:
             on_error(error)
-            continue
-        problems = sample.span_problems()
-        if sample.id in lines:
-            problems.append(f"duplicate id {sample.id!r}, first used on line {lines[sample.id]}")
-        lines.setdefault(sample.id, line)
-        for problem in problems:
-            on_error(ValueError(f"{sample.where}: {problem}"))
-        if not problems:
-            samples.append(sample.under(folder))
+        else:
+            yield sample.under(folder)
     if index < 0:
         raise ValueError(f"{path}: holds no samples")
+
+
+def id_problems(sample: Sample, lines: dict[str, int | None]) -> list[str]:
+    """What is wrong with the sample's id. `lines` gathers where each id was first seen."""
+    if sample.id in lines:
+        return [f"duplicate id {sample.id!r}, first used on line {lines[sample.id]}"]
+    lines[sample.id] = sample.line
+    return []
+
+
+def read_samples(path: StrPath, root: StrPath | None = None, *, on_error: OnError = stop) -> list[Sample]:
+    """The samples of a file, with absolute paths. Relative ones start at `root`, or else at the file's folder.
+
+    A bad row raises a ValueError that names its line. With `on_error`, that error goes there and the row is left out.
+    """
+    samples = []
+    lines: dict[str, int | None] = {}
+    for sample in scan_samples(path, root, on_error):
+        if problems := sample.span_problems() + id_problems(sample, lines):
+            on_error(ValueError(f"{sample.where}: {'; '.join(problems)}"))
+        else:
+            samples.append(sample)
     return samples
 
 
 def write_samples(path: StrPath, samples: Iterable[Sample]) -> int:
     """Write samples atomically, and return how many. Paths inside the file's folder are written relative to it."""
-    folder = os.path.normpath(Path(path).absolute().parent).rstrip(os.sep) + os.sep
+    folder = str(Path(path).absolute().parent).rstrip(os.sep) + os.sep
     count = 0
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
-            row = sample._with_paths(lambda video: video.removeprefix(folder)).model_dump(exclude_defaults=True)
+            row = sample.with_paths(lambda video: video.removeprefix(folder)).model_dump(exclude_defaults=True)
             file.write(json.dumps({"version": VERSION, "id": sample.id, **row}, ensure_ascii=False) + "\n")
             count += 1
     return count

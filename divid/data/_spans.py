@@ -111,7 +111,7 @@ def parse_spans(text: str, duration: float | None = None) -> list[Span]:
 
 
 def final_parts(text: str) -> list[str]:
-    """Where to look for a model's answer, best first: inside its `<answer>` tags, then all that follows its thinking."""
+    """Where to look for a model's answer, best first: in its `<answer>` tags, then in all after its thinking."""
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     _, tag, answer = text.rpartition("<answer>")
     return [answer.partition("</answer>")[0], text] if tag else [text]

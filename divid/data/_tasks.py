@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 from ._prompts import Prompts
 from ._samples import Sample, Task
+from ._values import choose
 
 
 def to_messages(sample: Sample, prompts: Prompts) -> list[dict[str, str]]:
@@ -26,9 +27,7 @@ def recast(sample: Sample, task: Task) -> Sample:
     A query and a caption can stand for each other. A grounded question can be a query, as the paper has it for
     DeVE-QA, a plain question, or a caption made of the question and its answer.
     """
-    if task not in get_args(Task):
-        raise ValueError(f"unknown task {task!r}; the tasks are {', '.join(get_args(Task))}")
-    if task == sample.task:
+    if choose(task, get_args(Task), "task") == sample.task:
         return sample
     cleared: dict[str, Any] = dict.fromkeys(["query", "caption", "question", "answer"])
     cleared |= {"options": (), "detailed": False}

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ MAX_ROW_CHARACTERS = 16 << 20
 MAX_NESTING = 64
 
 Row = dict[str, Any]
+OnError = Callable[[ValueError], object]
 
 _MARKS = [  # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -24,6 +25,11 @@ _MARKS = [  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"PAR1": "Parquet"}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joining files leaves their byte order marks in the middle.
 _HEADER_WITHIN_LINES = 20
+
+
+def stop(error: ValueError) -> None:
+    """The default `on_error`."""
+    raise error
 
 
 def read_text(path: StrPath, *, limit_bytes: int = MAX_FILE_BYTES) -> str:
@@ -57,15 +63,24 @@ def read_lines(path: StrPath) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def read_rows(path: StrPath) -> Iterator[tuple[int, Row]]:
-    """Each object of a JSON Lines file or of a JSON array, with the line on which it starts."""
+def read_rows(path: StrPath, on_error: OnError = stop) -> Iterator[tuple[int, Row]]:
+    """Each object of a JSON Lines file or of a JSON array, with the line on which it starts.
+
+    A broken row of JSON Lines goes to `on_error`, and reading goes on with the next. A broken array always raises.
+    """
     json_file = _JsonFile(path)
     while not json_file.at_end():
         if json_file.take("["):
             while not json_file.take("]"):
                 yield json_file.row()
+            continue
+        try:
+            row = json_file.row()
+        except ValueError as error:
+            on_error(error)
+            json_file.skip_row()
         else:
-            yield json_file.row()
+            yield row
 
 
 def read_entries(path: StrPath, *, under: str | None = None) -> Iterator[tuple[int, str, Any]]:
@@ -231,10 +246,15 @@ class _JsonFile:
         return value
 
     def row(self) -> tuple[int, Row]:
-        line, value = self.line, self.value()
-        if not isinstance(value, dict):
-            raise ValueError(f"{self.path}:{line}: each row must be a JSON object in braces, not {value!r:.60}")
-        return line, value
+        if not (self.at_end() or self.text.startswith("{", self.position)):
+            found = self.text[self.position : self.position + 40].partition("\n")[0]
+            raise ValueError(f"{self.path}:{self.line}: each row must be a JSON object in braces, not {found!r}")
+        return self.line, self.value()
+
+    def skip_row(self) -> None:
+        """Go to the next line that opens an object."""
+        following = self.text.find("\n{", self.position)
+        self._move_past(len(self.text) if following < 0 else following)
 
     def keys(self) -> Iterator[tuple[int, str]]:
         """Each key of the object that starts here. The caller reads its value."""
@@ -257,10 +277,10 @@ class _JsonFile:
         self.position = gap.end()
 
     def _explain(self, error: json.JSONDecodeError) -> str:
-        rest = self.text[error.pos :].strip()
-        if not self.text.strip():
+        if _BETWEEN_ROWS.fullmatch(self.text):
             return "the file is empty"
+        rest = self.text[error.pos : error.pos + MAX_ROW_CHARACTERS].strip()
         unclosed = error.msg.startswith("Unterminated") or not rest.endswith(("}", "]"))
-        if "\n" not in rest and unclosed and (error.pos > self.position or not rest):
+        if "\n" not in rest and unclosed:
             return "the file is cut off in the middle of its last row; complete that row or remove it"
         return f"not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"

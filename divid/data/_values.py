@@ -95,3 +95,11 @@ def check_version(version: Any, newest: int, what: str) -> None:
 def closest(word: str, known: Collection[str]) -> str | None:
     """The name in `known` that `word` is likely a misspelling of."""
     return next(iter(difflib.get_close_matches(word[:100].strip().lower(), known, n=1, cutoff=0.7)), None)
+
+
+def choose(name: str, known: Collection[str], what: str) -> str:
+    """`name`, if it is one of `known`."""
+    if name not in known:
+        guess = f" (did you mean {close!r}?)" if (close := closest(name, known)) else ""
+        raise ValueError(f"unknown {what} {name!r}{guess}; choose from {', '.join(known)}")
+    return name

@@ -5,8 +5,24 @@ from typing import TYPE_CHECKING
 from .._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from ._benchmark import Benchmark, load_benchmark
+    from ._judge import Judge
     from ._metrics import grounding_metrics, iop, iou
+    from ._report import Report
+    from ._scoring import score
 
-__all__ = ["grounding_metrics", "iop", "iou"]
+__all__ = ["Benchmark", "Judge", "Report", "grounding_metrics", "iop", "iou", "load_benchmark", "score"]
 
-__getattr__ = lazy_exports(__name__, {"grounding_metrics": "._metrics", "iop": "._metrics", "iou": "._metrics"})
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "Benchmark": "._benchmark",
+        "Judge": "._judge",
+        "Report": "._report",
+        "grounding_metrics": "._metrics",
+        "iop": "._metrics",
+        "iou": "._metrics",
+        "load_benchmark": "._benchmark",
+        "score": "._scoring",
+    },
+)

@@ -30,6 +30,29 @@ def best_iou(predicted: Spans, true: Spans) -> float:
     return max(iou(predicted[0], span) for span in true) if len(predicted) else 0.0
 
 
+def best_iop(predicted: Spans, true: Spans) -> float:
+    """Like `best_iou`. The best true span may be another one."""
+    return max(iop(predicted[0], span) for span in true) if len(predicted) else 0.0
+
+
+def set_iou(predicted: Spans, true: Spans) -> float:
+    """The IoU of all the time that the predicted spans cover with all that the true ones do."""
+    predicted, true = _merged(predicted), _merged(true)
+    shared = sum(overlap(first, second) for first in predicted for second in true)
+    union = sum(end - start for start, end in predicted) + sum(end - start for start, end in true) - shared
+    return shared / union if shared else 0.0
+
+
+def _merged(spans: Spans) -> Spans:
+    merged: list[list[float]] = []
+    for start, end in sorted(map(tuple, spans)):
+        if merged and start <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], end)
+        elif start < end:
+            merged.append([start, end])
+    return merged
+
+
 def grounding_metrics(
     predicted: Sequence[Spans], true: Sequence[Spans], thresholds: Sequence[float] = (0.3, 0.5, 0.7)
 ) -> dict[str, float]:
