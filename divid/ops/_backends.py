@@ -16,19 +16,21 @@ _FEATURE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _warned: set[str] = set()
 
 
-@functools.cache
-def extension() -> ModuleType | ImportError:
-    """The native extension, or why it does not load."""
+def _load_extension() -> ModuleType | ImportError:
     try:
         return importlib.import_module("divid._C")
     except ImportError as error:
         return error
 
 
+EXTENSION = _load_extension()
+"""The native extension, or why it does not load. It loads at once, so that it sees every later fork."""
+
+
 @functools.cache
 def kernels(name: str) -> Kernels:
     """The native back end "cpu" or "cuda"."""
-    return Kernels(getattr(extension(), name))
+    return Kernels(getattr(EXTENSION, name))
 
 
 def misfit(name: str, device: torch.device, dtype: torch.dtype, head_dim: int | None) -> str | None:
@@ -42,10 +44,10 @@ def misfit(name: str, device: torch.device, dtype: torch.dtype, head_dim: int | 
         return f"head_dim {head_dim} has no CPU kernel (multiples of 16 up to 256)"
     if name == "cuda" and head_dim not in (None, 64, 128):
         return f"head_dim {head_dim} has no CUDA kernel (64 or 128)"
-    if isinstance(native := extension(), ImportError):
-        return f"the native extension did not load ({native}): install Divid again"
+    if isinstance(EXTENSION, ImportError):
+        return f"the native extension did not load ({EXTENSION}): install Divid again"
     if name == "cuda":
-        return _gpu_misfit(native, device) if hasattr(native, "cuda") else "Divid was built without nvcc"
+        return _gpu_misfit(EXTENSION, device) if hasattr(EXTENSION, "cuda") else "Divid was built without nvcc"
     return None
 
 

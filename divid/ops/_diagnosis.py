@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends import extension, resolve
+from ._backends import EXTENSION, resolve
 from ._cases import Turn, Video, make_case, pack, run_operators
 
 # Several times what rounding causes, and a small part of what a wrong index or a lost tile causes.
@@ -46,14 +46,12 @@ def backend_for(device: torch.device | str, dtype: torch.dtype, head_dim: int) -
 
 def describe_build() -> dict[str, Any]:
     """Whether the extension loads, the CPU's instruction set in use, and the GPUs that it was compiled for."""
-    native = extension()
-    loaded = not isinstance(native, ImportError)
     return {
-        "extension": getattr(native, "__file__", None),
-        "load_error": None if loaded else str(native),
-        "cpu_isa": None if isinstance(native, ImportError) else native.cpu.isa(),
-        "cuda": hasattr(native, "cuda"),
-        "cuda_architectures": getattr(native, "cuda_architectures", "").split(),
+        "extension": getattr(EXTENSION, "__file__", None),
+        "load_error": str(EXTENSION) if isinstance(EXTENSION, ImportError) else None,
+        "cpu_isa": None if isinstance(EXTENSION, ImportError) else EXTENSION.cpu.isa(),
+        "cuda": hasattr(EXTENSION, "cuda"),
+        "cuda_architectures": getattr(EXTENSION, "cuda_architectures", "").split(),
     }
 
 

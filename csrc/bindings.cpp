@@ -1,0 +1,28 @@
+// The extension `divid._C`.
+#include "bindings.h"
+
+#include <string>
+
+#include "cpu/isa.h"
+
+#ifdef DIVID_CUDA_ARCHITECTURES
+// Declared here so that the host compiler need not find the toolkit's headers.
+extern "C" int cudaGetDeviceCount(int* count);
+extern "C" const char* cudaGetErrorString(int error);
+
+// Our runtime is linked statically, and may be too new for a driver that serves PyTorch's.
+static std::string cuda_problem() {
+  int count = 0;
+  const int error = cudaGetDeviceCount(&count);
+  return error ? std::string("the CUDA runtime that Divid was built with reports: ") + cudaGetErrorString(error) : "";
+}
+#endif
+
+PYBIND11_MODULE(_C, extension) {
+  divid::bind_backend<divid::Cpu>(extension, "cpu").def("isa", &divid::cpu::isa_name);
+#ifdef DIVID_CUDA_ARCHITECTURES
+  divid::bind_backend<divid::Cuda>(extension, "cuda");
+  extension.attr("cuda_architectures") = DIVID_CUDA_ARCHITECTURES;
+  extension.def("cuda_problem", &cuda_problem);
+#endif
+}

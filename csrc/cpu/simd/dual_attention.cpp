@@ -1,0 +1,190 @@
+// The forward pass. Each query's softmax is computed in parts: one for the lead and text, which both branches share,
+// and some for the video and for the keyframes. A second step merges the parts of each branch and mixes the branches.
+#include <vector>
+
+#include "cpu/isa.h"
+#include "cpu/simd/attend.h"
+#include "cpu/threads.h"
+
+namespace divid::cpu::DIVID_ISA {
+namespace {
+
+constexpr int kLeastSplitKeys = 4 * kKeyTile;
+constexpr int kMaxSplits = 32;
+constexpr int kSharedPart = 0;
+
+// Branch 0 has the video to itself, and branch 1 the keyframes.
+Span own_span(const Segment& segment, int branch) { return branch ? keys_of(segment) : video_of(segment); }
+
+struct Task {
+  int64_t first_row;
+  int rows, kv_head, part;
+  bool on_keyframes;
+  Span spans[2];
+};
+
+struct Plan {
+  int group, dim, kv_heads;
+  int64_t rows;  // Folded rows of one K/V head.
+  int splits;    // The most parts of a video or of a segment's keyframes.
+  Part parts;    // [1 + 2 * splits, kv_heads, rows]
+  Matrix<float> scratch;
+
+  Plan(const DualAttentionInputs& in, int workers, Workspace& workspace)
+      : group(in.shape.heads / in.shape.kv_heads),
+        dim(in.shape.head_dim),
+        kv_heads(in.shape.kv_heads),
+        rows(int64_t{in.layout.total_queries} * group) {
+    // Keys are split only when the queries alone would leave workers idle.
+    const int64_t wanted = workers > 1 ? ceil_div(4 * workers, kv_heads * ceil_div(rows, kMaxBlockRows)) : 1;
+    const int64_t possible = std::max(in.layout.max_video, in.layout.max_keys) / kLeastSplitKeys;
+    splits = std::clamp<int64_t>(std::min(wanted, possible), 1, kMaxSplits);
+    const int count = 1 + 2 * splits;
+    parts = {workspace.take(count, kv_heads, rows),
+             workspace.take(count, kv_heads, rows),
+             {workspace.take(count, kv_heads, rows, dim), dim}};
+    scratch = per_worker(workspace, workers, scratch_floats(std::min<int64_t>(rows, kMaxBlockRows), dim));
+  }
+
+  int split_keys(const Span& span) const {
+    return std::max<int64_t>(kLeastSplitKeys, round_up(ceil_div(span.stop - span.start, splits), kKeyTile));
+  }
+  int own_part(int branch, int split) const { return 1 + branch * splits + split; }
+  Part part(int part, int kv_head, int64_t row) const {
+    return parts.from((int64_t{part} * kv_heads + kv_head) * rows + row);
+  }
+};
+
+// The long tasks come first, so that the short ones even out the workers' loads.
+std::vector<Task> list_tasks(const Layout& layout, const Plan& plan) {
+  std::vector<Task> tasks;
+  const auto add = [&](const Segment& first, const Segment& last, int part, bool on_keyframes, Span span, Span second) {
+    const int64_t start = int64_t{first.query_start} * plan.group;
+    const int64_t stop = int64_t{last.query_start + last.queries} * plan.group;
+    const int64_t block_rows = round_up(ceil_div(stop - start, ceil_div(stop - start, kMaxBlockRows)), kPanel);
+    for (int64_t row = start; row < stop; row += block_rows) {
+      for (int kv_head = 0; kv_head < plan.kv_heads; ++kv_head) {
+        tasks.push_back({row, int(std::min(block_rows, stop - row)), kv_head, part, on_keyframes, {span, second}});
+      }
+    }
+  };
+
+  const Segment* const end = layout.table + layout.segments;
+  for (int branch = 0; branch < 2; ++branch) {
+    for (const Segment *first = layout.table, *next; first < end; first = next) {
+      // Neighbours with the same span read it together, as one block of queries.
+      const Span span = own_span(*first, branch);
+      next = std::find_if(first, end, [&](const Segment& other) {
+        return own_span(other, branch).start != span.start || own_span(other, branch).stop != span.stop;
+      });
+      const int64_t step = plan.split_keys(span);
+      for (int64_t start = span.start, split = 0; start < span.stop; start += step, ++split) {
+        const Span keys{int(start), int(std::min<int64_t>(start + step, span.stop))};
+        add(*first, next[-1], plan.own_part(branch, split), branch == 1, keys, {0, 0});
+      }
+    }
+  }
+  for (const Segment* segment = layout.table; segment < end; ++segment) {
+    add(*segment, *segment, kSharedPart, false, lead_of(*segment), text_of(*segment));
+  }
+  return tasks;
+}
+
+template <class T>
+void compute_part(const DualAttentionInputs& in, const Plan& plan, const Task& task, int worker) {
+  const Block<T> block{{in.q, plan.group, task.kv_head},
+                       task.first_row,
+                       task.rows,
+                       plan.dim,
+                       in.shape.scale * kLog2E,
+                       head_of<T>(task.on_keyframes ? in.key_k : in.k, task.kv_head),
+                       head_of<T>(task.on_keyframes ? in.key_v : in.v, task.kv_head),
+                       {task.spans[0], task.spans[1]}};
+  attend(block, plan.part(task.part, task.kv_head, task.first_row), plan.scratch[worker]);
+}
+
+// Writes one row of a branch's normalised output, and returns its log-sum-exp in base 2.
+float merge_branch(const Plan& plan, int branch, int splits, int kv_head, int64_t row, float* out) {
+  Part parts[1 + kMaxSplits];
+  float weights[1 + kMaxSplits], largest = kNoLogit, sum = 0;
+  for (int i = 0; i <= splits; ++i) {
+    parts[i] = plan.part(i ? plan.own_part(branch, i - 1) : kSharedPart, kv_head, row);
+    largest = std::max(largest, *parts[i].largest);
+  }
+  for (int i = 0; i <= splits; ++i) {
+    weights[i] = exp2(splat(*parts[i].largest - largest))[0];
+    sum += weights[i] * *parts[i].sum;
+  }
+  const float inverse = 1 / sum;
+  for (int d = 0; d < plan.dim; d += kLanes) {
+    Vec total{};
+    for (int i = 0; i <= splits; ++i) total += load(parts[i].out.data + d) * weights[i];
+    store(out + d, total * inverse);
+  }
+  return largest + std::log2(sum);
+}
+
+template <class T>
+void mix_branches(const DualAttentionParams& params, const Plan& plan, int first_query, int stop_query) {
+  const Layout& layout = params.in.layout;
+  const int64_t heads = params.in.shape.heads, dim = plan.dim;
+  const Segment* segment = std::partition_point(layout.table, layout.table + layout.segments, [&](const Segment& s) {
+    return s.query_start + s.queries <= first_query;
+  });
+  for (int64_t query = first_query; query < stop_query; ++query) {
+    if (query == segment->query_start + segment->queries) ++segment;
+    const Gates gates(params.in.router_logits + 2 * query);
+    int splits[2];
+    for (int branch = 0; branch < 2; ++branch) {
+      const Span span = own_span(*segment, branch);
+      splits[branch] = ceil_div(span.stop - span.start, plan.split_keys(span));
+    }
+    for (int head = 0; head < heads; ++head) {
+      alignas(64) float unsaved[2][kMaxHeadDim];
+      float* outs[2];
+      for (int branch = 0; branch < 2; ++branch) {
+        const int64_t saved = (int64_t{branch} * layout.total_queries + query) * heads + head;
+        outs[branch] = params.branch_out ? params.branch_out + saved * dim : unsaved[branch];
+        const int64_t row = query * plan.group + head % plan.group;
+        const float lse = merge_branch(plan, branch, splits[branch], head / plan.group, row, outs[branch]);
+        if (params.branch_lse) params.branch_lse[saved] = lse;
+      }
+      T* out = static_cast<T*>(params.out) + (query * heads + head) * dim;
+      for (int d = 0; d < dim; d += kLanes)
+        store(out + d, load(outs[0] + d) * gates.of[0] + load(outs[1] + d) * gates.of[1]);
+    }
+  }
+}
+
+}  // namespace
+
+size_t workspace_bytes(const DualAttentionParams& params, int32_t workers) {
+  Workspace workspace;
+  Plan(params.in, workers, workspace);
+  return workspace.bytes();
+}
+
+void run(const DualAttentionParams& params, const Launch& launch) {
+  const DualAttentionInputs& in = params.in;
+  Workspace workspace(launch.workspace);
+  const Plan plan(in, launch.workers, workspace);
+  const std::vector<Task> tasks = list_tasks(in.layout, plan);
+  const double elements = 1.0 * plan.rows * plan.kv_heads * plan.dim;
+  const double keys = 1.0 * in.layout.max_lead + in.layout.max_video + in.layout.max_text + in.layout.max_keys;
+
+  with_element(in.shape.dtype, [&](auto element) {
+    using T = decltype(element);
+    parallel_for(tasks.size(), workers_for(2 * elements * keys, launch.workers), [&](int64_t task, int worker) {
+      [[maybe_unused]] const FlushDenormals flush;
+      compute_part<T>(in, plan, tasks[task], worker);
+    });
+    constexpr int kQueries = 16;
+    const int queries = in.layout.total_queries;
+    parallel_for(ceil_div(queries, kQueries), workers_for(16 * elements, launch.workers), [&](int64_t task, int) {
+      [[maybe_unused]] const FlushDenormals flush;
+      mix_branches<T>(params, plan, task * kQueries, std::min<int64_t>(queries, (task + 1) * kQueries));
+    });
+  });
+}
+
+}  // namespace divid::cpu::DIVID_ISA
