@@ -1,0 +1,121 @@
+"""Reads a padded batch into one checked piece a sequence. This is the only place where the host reads inputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ._video_rows import Indices
+
+IGNORED = -100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """One sequence's new tokens, without padding: lead, video and text, in that order."""
+
+    tokens: Indices
+    voters: NDArray[np.bool_]
+    columns: Indices  # where each stands in the padded batch
+    labels: Indices | None = None
+    lead_rows: int = 0
+    video_rows: int = 0
+    frames: range = range(0)
+
+    @property
+    def prefix_rows(self) -> int:
+        return self.lead_rows + self.video_rows
+
+
+def read_batch(
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    voter_mask: Tensor | None,
+    video_layout: Tensor | None,
+    labels: Tensor | None,
+    *,
+    past_columns: int,
+    frames: int,
+    vocabulary: int,
+) -> list[Piece]:
+    """Check the arguments of `forward`. Tensors on a GPU cost one wait here; tensors on the CPU cost none."""
+    batch, length = input_ids.shape
+    tokens = _on_host("input_ids", input_ids, (batch, length))
+    real = _mask("attention_mask", attention_mask, (batch, length), past_columns, default=True)
+    voters = _mask("voter_mask", voter_mask, (batch, length), past_columns, default=False)
+    targets = None if labels is None else _on_host("labels", labels, (batch, length))
+    _check_tokens("input_ids", tokens[real], vocabulary)
+    if targets is not None:
+        _check_tokens("labels", targets[targets != IGNORED], vocabulary)
+    if video_layout is None and frames:
+        raise ValueError("frames were given without video_layout; pass all that the processor returns")
+    videos = (
+        np.zeros((batch, 4), np.int64) if video_layout is None else _on_host("video_layout", video_layout, (batch, 4))
+    )
+
+    pieces = []
+    for row, (lead_rows, video_rows, first_frame, stop_frame) in enumerate(videos.tolist()):
+        columns = np.flatnonzero(real[row])
+        piece = Piece(
+            tokens=tokens[row, columns],
+            voters=voters[row, columns],
+            columns=columns,
+            labels=None if targets is None else targets[row, columns],
+            lead_rows=lead_rows,
+            video_rows=video_rows,
+            frames=range(first_frame, stop_frame),
+        )
+        _check_piece(row, piece, frames)
+        pieces.append(piece)
+    return pieces
+
+
+def _on_host(name: str, tensor: Tensor, *shapes: tuple[int, int]) -> Indices:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if tuple(tensor.shape) not in shapes:
+        allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {allowed}")
+    return tensor.detach().cpu().to(torch.int64).numpy()
+
+
+def _mask(name: str, mask: Tensor | None, shape: tuple[int, int], past: int, *, default: bool) -> NDArray[np.bool_]:
+    """A mask over the new tokens. It may also cover the cached ones before them."""
+    if mask is None:
+        return np.full(shape, default)
+    return _on_host(name, mask, shape, (shape[0], past + shape[1]))[:, -shape[1] :] != 0
+
+
+def _check_tokens(name: str, tokens: Indices, vocabulary: int) -> None:
+    if len(wrong := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        raise ValueError(f"{name} holds {wrong[0]}; tokens run from 0 to {vocabulary - 1}")
+
+
+def _check_piece(row: int, piece: Piece, frames: int) -> None:
+    prefix = piece.prefix_rows
+    if min(piece.lead_rows, piece.video_rows) < 0 or bool(piece.video_rows) != bool(piece.frames):
+        raise ValueError(f"video_layout[{row}] must be lead rows, video rows, first frame and past-the-last frame")
+    if piece.lead_rows and not piece.video_rows:
+        raise ValueError(f"video_layout[{row}] has a lead but no video; a sequence of text alone has four zeros")
+    if prefix > len(piece.tokens):
+        raise ValueError(
+            f"sequence {row} has {len(piece.tokens)} tokens, but its video ends at {prefix}: "
+            "a video must arrive in one call, so do not truncate it or prefill it in chunks"
+        )
+    if piece.frames and not 0 <= piece.frames.start < piece.frames.stop <= frames:
+        raise ValueError(
+            f"sequence {row} needs frames {piece.frames.start} to {piece.frames.stop - 1}, "
+            f"but pixel_values or tower_features holds {frames}"
+        )
+    if piece.voters[:prefix].any():
+        raise ValueError(f"voter_mask of sequence {row} marks a lead or video row; only the text after them can vote")
+    if piece.labels is not None:
+        prompt = piece.voters.copy()
+        prompt[:prefix] = True
+        if len(leaks := piece.columns[prompt & (piece.labels != IGNORED)]):
+            raise ValueError(
+                f"labels[{row}, {leaks[0]}] is on a voter or on the video; that would leak it through the keyframes, "
+                f"so set it to {IGNORED}"
+            )

@@ -1,0 +1,149 @@
+"""Everything that defines a Divid model."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from ._backbones import check_language_model, check_tower
+from .variants._selection import SELECTIONS
+
+_FORMAT_VERSION = 1
+_METHOD_DEFAULTS = {"selection": "top_k", "router": "soft", "fusion": "attention", "fusion_every": 1, "branch_lora": 0}
+
+
+class DividConfig(PreTrainedConfig):
+    """The configuration of `DividForConditionalGeneration`. The defaults are the paper's.
+
+    Args:
+        text_config: The language model's: Qwen2, Qwen3 or Llama.
+        vision_config: The tower's: SigLIP, CLIP, BLIP-2's EVA-CLIP or SmolVLM's.
+        num_frames: How many frames are read from a video.
+        num_keyframes: How many of them each layer sees in high resolution (k).
+        temporal_grid: A frame is this many rows squared in the temporal branch.
+        keyframe_grid: A keyframe is this many rows squared.
+        spatial_gate: The spatial branch's weight before training.
+        writes_timestamps: Whether the model was trained to write spans. `ground` uses frame scores if not.
+        frame_token_id: The token that stands for a frame's rows, inside the video range only.
+        image_mean: What the tower expects to be subtracted from each channel, in [0, 1].
+        image_std: What each channel is then divided by.
+        tower_final_norm: Whether the tower's last norm is applied to its patches.
+        pixel_shuffle: This many patches squared are joined into one before pooling, as in SmolVLM.
+        pooling: "average" pools to the keyframe grid before the connector; "bilinear" resizes after it.
+        connector: "mlp" or "linear".
+        video_end_row: Whether one learned row follows the last frame, as in LLaVA-OneVision.
+        framework: "divid", or a rival: "full", "slow_fast", or "literal" (Divid as the paper writes it).
+        selection: "top_k", "uniform", "weighted", "segment", "importance", "debiased", or a registered rule.
+        router: "soft", "scalar" or "add".
+        fusion: Where the branches meet: "attention", "head", "ffn" or "output".
+        fusion_every: They meet after attention in every so many layers.
+        branch_lora: The rank of each branch's own LoRA on Q, K, V and O; 0 shares them.
+        neutral_ids: The tokens of the neutral question, for "debiased". Loading sets them from the processor.
+    """
+
+    model_type = "divid"
+    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig, "vision_config": AutoConfig}
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values"]
+
+    text_config: Any = None
+    vision_config: Any = None
+    num_frames: int = 128
+    num_keyframes: int = 32
+    temporal_grid: int = 4
+    keyframe_grid: int = 8
+    spatial_gate: float = 0.5
+    writes_timestamps: bool = False
+    frame_token_id: int = 0
+    image_mean: tuple[float, ...] | list[float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[float, ...] | list[float] = (0.26862954, 0.26130258, 0.27577711)
+    tower_final_norm: bool = True
+    pixel_shuffle: int = 1
+    pooling: str = "average"
+    connector: str = "mlp"
+    video_end_row: bool = False
+    framework: str = "divid"
+    selection: str = "top_k"
+    router: str = "soft"
+    fusion: str = "attention"
+    fusion_every: int = 1
+    branch_lora: int = 0
+    neutral_ids: list[int] | None = None
+    tie_word_embeddings: bool = False
+    format_version: int = _FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version != _FORMAT_VERSION:
+            raise ValueError(f"this model has format version {self.format_version}; upgrade Divid to read it")
+        self.text_config = _sub_config(self.text_config, "qwen2")
+        self.vision_config = _sub_config(self.vision_config, "blip_2_vision_model")
+        self.image_mean, self.image_std = list(self.image_mean), list(self.image_std)
+        self.tie_word_embeddings = bool(self.tie_word_embeddings or self.text_config.tie_word_embeddings)
+        super().__post_init__(**kwargs)
+        self._check()
+
+    @property
+    def _tower_grid(self) -> int:
+        return self.vision_config.image_size // self.vision_config.patch_size // self.pixel_shuffle
+
+    @property
+    def _head_dim(self) -> int:
+        text = self.text_config
+        return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+    def _check(self) -> None:
+        """Refuse what makes no sense. The model calls this again, since `from_pretrained` sets overrides later."""
+        check_language_model(self.text_config)
+        check_tower(self.vision_config)
+        for name in ("num_frames", "num_keyframes", "temporal_grid", "keyframe_grid", "pixel_shuffle", "fusion_every"):
+            _check_integer(name, getattr(self, name), 1)
+        _check_integer("branch_lora", self.branch_lora, 0)
+        _check_choice("pooling", self.pooling, ("average", "bilinear"))
+        _check_choice("connector", self.connector, ("mlp", "linear"))
+        _check_choice("framework", self.framework, ("divid", "full", "slow_fast", "literal"))
+        _check_choice("selection", self.selection, SELECTIONS)
+        _check_choice("router", self.router, ("soft", "scalar", "add"))
+        _check_choice("fusion", self.fusion, ("attention", "head", "ffn", "output"))
+        if not 0 < self.spatial_gate < 1:
+            raise ValueError(f"spatial_gate is {self.spatial_gate}; it must lie between 0 and 1")
+        if self.vision_config.image_size // self.vision_config.patch_size % self.pixel_shuffle:
+            raise ValueError(f"pixel_shuffle is {self.pixel_shuffle}; it must divide the side of the tower's grid")
+        if not self.temporal_grid <= self.keyframe_grid <= self._tower_grid:
+            raise ValueError(
+                f"temporal_grid ({self.temporal_grid}) must be at most keyframe_grid ({self.keyframe_grid}), "
+                f"and that at most the tower's grid ({self._tower_grid})"
+            )
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        changed = [name for name, default in _METHOD_DEFAULTS.items() if getattr(self, name) != default]
+        if self.framework != "divid" and changed:
+            raise ValueError(f"{changed[0]} is a setting of framework 'divid', not of {self.framework!r}")
+        if self.fusion_every > 1 and self.fusion != "attention":
+            raise ValueError(f"fusion_every needs fusion 'attention', not {self.fusion!r}")
+        if self.fusion_every > self.text_config.num_hidden_layers:
+            raise ValueError(
+                f"fusion_every is {self.fusion_every}, over the {self.text_config.num_hidden_layers} layers"
+            )
+        if self.fusion == "head" and (self.router != "soft" or self.branch_lora):
+            raise ValueError(
+                "fusion 'head' is a soft gate a head before one shared o_proj; leave router and branch_lora"
+            )
+        if self.router == "add" and (self.fusion != "attention" or self.fusion_every > 1):
+            raise ValueError("router 'add' would double the residual stream; it needs fusion after every attention")
+
+
+def _sub_config(given: Any, default_type: str) -> Any:
+    if given is None or isinstance(given, dict):
+        settings = dict(given or {})
+        return AutoConfig.for_model(settings.pop("model_type", default_type), **settings)
+    return given
+
+
+def _check_integer(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is {value!r}; it must be an integer of at least {least}")
+
+
+def _check_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose from {', '.join(choices)}")

@@ -1,0 +1,76 @@
+"""Single-token steps. They reuse one plan whose tensors advance in place, so a step can be compiled or captured."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._batch import Piece
+from ._cache import DividCache
+from ._config import DividConfig
+from ._plan import Plan
+from ._planner import check_length, pack
+
+Step = Callable[[Tensor, Plan], Tensor]
+
+
+class Decoding:
+    """The plan of a cache's next steps, good until a block is full or the store moves."""
+
+    def __init__(self, config: DividConfig, cache: DividCache) -> None:
+        assert cache.store is not None
+        one_token = Piece(tokens=np.zeros(1, np.int64), voters=np.zeros(1, bool), columns=np.zeros(1, np.int64))
+        packed = pack(config, [one_token] * len(cache.conversations), cache.store.features, cache, decoding=True)
+        self.plan, self.conversations = packed.plan, packed.conversations
+        self._config = config
+        self._graph: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
+
+    def can_advance(self) -> bool:
+        assert self.plan.store is not None
+        unmoved = self.plan.frame_of_row is self.plan.store.frame_of_row
+        return unmoved and all(c.text_rows < len(c.block.rows) for c in self.conversations)
+
+    def advance(self) -> None:
+        """Move the plan on by one token."""
+        assert self.plan.layout is not None
+        check_length(self._config, 1 + max(c.length for c in self.conversations))
+        self.plan.layout.advance()
+        self.plan.positions += 1
+        self.plan.slots += 1
+        self.conversations = [replace(c, text_rows=c.text_rows + 1) for c in self.conversations]
+
+    def replay(self, step: Step, tokens: Tensor) -> Tensor:
+        """Run `step` from a CUDA graph, which is captured the first time."""
+        if self._graph is None:
+            if not tokens.is_cuda:
+                raise ValueError(f"cuda_graph=True needs the model on a GPU, not on {tokens.device}")
+            inputs, graph, side = tokens.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):  # Warms up the libraries. Writing a step's rows twice changes nothing.
+                step(inputs, self.plan)
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph):
+                self._graph = graph, inputs, step(inputs, self.plan)
+        graph, inputs, logits = self._graph
+        inputs.copy_(tokens)
+        graph.replay()
+        return logits.clone()
+
+
+@torch.compiler.disable
+def begin_step(config: DividConfig, cache: DividCache) -> Decoding:
+    """The plan for the cache's next token."""
+    decoding, cache.decoding = cache.decoding, None  # A step that fails must not leave an advanced plan behind.
+    if decoding is None or not decoding.can_advance():
+        return Decoding(config, cache)
+    decoding.advance()
+    return decoding
+
+
+@torch.compiler.disable
+def end_step(cache: DividCache, decoding: Decoding) -> None:
+    """Record a step that has succeeded."""
+    cache.conversations, cache.decoding = decoding.conversations, decoding
+    cache.columns += 1

@@ -1,0 +1,52 @@
+"""Opening any model that Divid can run, and saving one."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from .._files import StrPath, atomic_folder
+from ._checkpoints import load_weights, model_type, quiet_transformers, read_settings, summarise
+from ._config import DividConfig
+from ._conversion import OWN_WEIGHTS, VLMS, Converted, check_settings, from_vlm
+from ._modeling import DividForConditionalGeneration
+from ._processor import DividProcessor
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "auto", **settings: Any) -> Converted:
+    """A Divid model and its processor, on the CPU. A VLM is converted as it loads. `settings` override the config."""
+    name = DEFAULT_MODEL if name is None else name
+    kind = model_type(name)
+    if kind in VLMS:
+        return from_vlm(name, dtype=dtype, **settings)
+    if kind != DividConfig.model_type:
+        raise ValueError(
+            f"{name}: a {kind!r} model is neither Divid nor a VLM that converts (SmolVLM2, LLaVA-OneVision); "
+            "to build on a language model, run divid init"
+        )
+    check_settings(settings)
+    if read_settings(name, "processor_config.json") is None:
+        raise ValueError(f"{name}: it has no processor; save one there with processor.save_pretrained")
+    try:
+        config = DividConfig(**((read_settings(name, "config.json") or {}) | settings))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    with quiet_transformers():
+        processor = DividProcessor.from_pretrained(name).match(config)
+    model, lacking, spare = load_weights(DividForConditionalGeneration, name, config=config, dtype=dtype)
+    if lacking and not (settings and all(map(OWN_WEIGHTS.match, lacking))):
+        raise ValueError(f"{name}: the checkpoint lacks these weights, or has other shapes: {summarise(lacking)}")
+    if lacking:
+        warnings.warn(f"{name}: with {settings}, these weights start afresh: {summarise(lacking)}", stacklevel=2)
+    if spare:
+        warnings.warn(f"{name}: these weights of the checkpoint are not used: {summarise(spare)}", stacklevel=2)
+    return model, processor
+
+
+def save_pretrained(model: DividForConditionalGeneration, processor: DividProcessor, folder: StrPath) -> None:
+    """Write both into a new folder, whole or not at all."""
+    with atomic_folder(folder) as partial, quiet_transformers():
+        model.save_pretrained(partial)
+        processor.save_pretrained(partial)

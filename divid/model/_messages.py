@@ -1,0 +1,78 @@
+"""Reads chat messages into a system text, videos, and alternating questions and answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Message = Mapping[str, Any]
+
+_MAX_CHARACTERS = 1_000_000
+_SOURCE_KEYS = ("path", "url", "video", "image")
+
+
+@dataclass(frozen=True)
+class Media:
+    """One video or image of a message, and how to read it."""
+
+    source: Any
+    options: Mapping[str, Any]  # start, end and times
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    system: str | None
+    media: list[Media]
+    texts: list[str]  # question, answer, question, ...
+
+
+def read_messages(messages: Sequence[Message]) -> Dialogue:
+    """Check the roles, and take the videos and images out of the first user message."""
+    if isinstance(messages, str) or not all(isinstance(message, Mapping) for message in messages):
+        raise TypeError('a conversation must be a list of {"role": ..., "content": ...}')
+    system, media, texts = None, [], list[str]()
+    for index, message in enumerate(messages):
+        role, expected = message.get("role"), ("user", "assistant")[len(texts) % 2]
+        text, found = _read_content(index, message.get("content"))
+        if found and (texts or role != "user"):
+            raise ValueError(f"message {index} has a video or an image; all of them belong in the first user message")
+        media += found
+        if role == "system" and index == 0:
+            system = text
+        elif role == expected:
+            texts.append(text)
+        else:
+            raise ValueError(f"message {index} has the role {role!r} where {expected!r} must come")
+    if not texts:
+        raise ValueError("a conversation needs a user message")
+    return Dialogue(system, media, texts)
+
+
+def _read_content(index: int, content: Any) -> tuple[str, list[Media]]:
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, Sequence) or not all(isinstance(part, Mapping) for part in parts):
+        raise TypeError(f"message {index}: content must be text or a list of parts, not {content!r}")
+    texts, media = [], []
+    for part in parts:
+        if part.get("type") == "text" and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif part.get("type") in ("video", "image") and (keys := [key for key in _SOURCE_KEYS if key in part]):
+            media.append(Media(part[keys[0]], {key: part[key] for key in ("start", "end", "times") if key in part}))
+        else:
+            raise ValueError(
+                f"message {index}: a part of type {part.get('type')!r} has the keys {sorted(part)}; it must be "
+                '{"type": "text", "text": ...}, {"type": "video", "path": ...} or {"type": "image", "path": ...}'
+            )
+    return check_text("\n".join(texts), f"message {index}"), media
+
+
+def check_text(text: str, name: str) -> str:
+    """Refuse text that a tokenizer would choke on."""
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be text, not {text!r}")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(text):,} characters; the limit is {_MAX_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start}; save it as UTF-8") from None
+    return str.__str__(text)

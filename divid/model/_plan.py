@@ -1,0 +1,80 @@
+"""One call's plan: made once on the host, then read by every layer."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..ops import Layout
+from ._evidence import Evidence
+from ._store import KeyValues, RowStore
+
+
+class Turn(NamedTuple):
+    """Where one turn lies in the operators' inputs and outputs."""
+
+    segment: int
+    frames: range
+    keyframes: slice
+    voters: slice
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """Rows are packed: each new video's lead and rows, then each sequence's text."""
+
+    positions: Tensor  # [rows]
+    video_lengths: tuple[int, ...]  # of each new video, with its lead
+    video_bounds: Tensor  # int32 [videos + 1]
+    video_rows: int
+    video_output: bool = False  # whether anyone reads the last layer's video rows
+    layout: Layout | None  # None where there is no text
+    frame_of_row: Tensor
+
+    selects: bool  # whether keyframes are chosen in this call
+    project_all_frames: bool  # whether that is less work than projecting each turn's keyframes
+    keyframe_positions: Tensor
+    frame_ranges: Tensor  # [segments, 2]: first frame and number of frames
+    prefix_of_segment: Tensor  # [segments]
+    neutral_segments: int = 0  # the last segments ask each video the neutral question
+    neutral_scores: dict[int, Tensor] = field(default_factory=dict)
+
+    # With a cache.
+    store: RowStore | None = None
+    slots: Tensor  # [rows]: where each goes in the store
+    old_keyframes: dict[int, KeyValues] = field(default_factory=dict)
+    kept_keys: Tensor | None = None  # rows of the old keyframes that are still in use
+    new_keyframes: dict[int, KeyValues] = field(default_factory=dict)
+
+    evidence: Evidence | None = None
+    turns: tuple[Turn, ...] = ()
+
+    def remember(self, name: str, k: Tensor, v: Tensor) -> KeyValues:
+        """All rows that the layout refers to, given this call's."""
+        return (k, v) if self.store is None else self.store.write(name, self.slots, k, v)
+
+    def remember_keyframes(self, layer: int, key_k: Tensor, key_v: Tensor) -> KeyValues:
+        """All keyframe rows that the layout refers to, given those just chosen."""
+        if self.kept_keys is not None:
+            old_k, old_v = self.old_keyframes[layer]
+            key_k, key_v = torch.cat([old_k[self.kept_keys], key_k]), torch.cat([old_v[self.kept_keys], key_v])
+        if self.store is not None:
+            self.new_keyframes[layer] = key_k, key_v
+        return key_k, key_v
+
+    def record_choice(self, layer: int, scores: Tensor, indices: Tensor) -> None:
+        if self.evidence is not None:
+            self.evidence.scores[layer] = [scores[turn.segment, : len(turn.frames)] for turn in self.turns]
+            self.evidence.keyframes[layer] = [indices[turn.keyframes] - turn.frames.start for turn in self.turns]
+
+    def record_gates(self, layer: int, router_logits: Tensor) -> None:
+        """`router_logits` is [queries, 2], or [queries, heads, 2]."""
+        if self.evidence is not None:
+            gates = router_logits.detach().float().softmax(-1)[..., 1].reshape(len(router_logits), -1).mean(1)
+            self.evidence.spatial_gates[layer] = [gates[turn.voters] for turn in self.turns]
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """The plan for a layer on another device. Accelerate calls this under a `device_map`."""
+        values = ((item.name, getattr(self, item.name)) for item in fields(self))
+        return replace(self, **{name: x.to(device) for name, x in values if isinstance(x, Tensor | Layout)})  # type: ignore[arg-type]

@@ -1,0 +1,260 @@
+"""Turns a batch's pieces, and what the cache holds, into packed rows and their plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from ..ops import Layout, Segment
+from ._backbones import length_limit
+from ._batch import Piece
+from ._cache import Conversation, DividCache, Prefix
+from ._config import DividConfig
+from ._evidence import Evidence
+from ._plan import Plan, Turn
+from ._store import Block, RowStore
+from ._video_rows import Indices, VideoRows
+
+_ROOM_TO_GROW = 64  # Rows. A block that fills up doubles, which moves only its own text.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed:
+    """One call's rows, and the conversations as they will be after it."""
+
+    plan: Plan
+    tokens: Tensor  # [rows]
+    frame_rows: Tensor  # the rows that come from frames
+    frame_sources: Tensor  # and their places in the table of `VideoRows.sources`
+    rows_of: list[Indices]  # for each piece, the row of each token
+    conversations: list[Conversation]
+
+    def commit(self, cache: DividCache, columns: int) -> None:
+        """Record a call that has succeeded. One that fails leaves the cache as it was."""
+        cache.store, cache.conversations, cache.decoding = self.plan.store, self.conversations, None
+        cache.columns += columns
+        if self.plan.selects:
+            cache.keyframes = self.plan.new_keyframes
+
+
+class _Videos:
+    """The lead and video rows of a batch. Sequences with the same ones share them."""
+
+    def __init__(self, config: DividConfig, pieces: Sequence[Piece], frames: int) -> None:
+        self._config, self._frames, self._geometry = config, frames, VideoRows.of(config)
+        self._known: dict[object, Prefix] = {}
+        self.rows = 0
+        self.tokens: list[Indices] = []
+        self.frame_of_row: list[Indices] = []
+        self.frame_rows: list[Indices] = []
+        self.frame_sources: list[Indices] = []
+        self.prefix_of = [self._add(index, piece) if piece.frames else Prefix() for index, piece in enumerate(pieces)]
+        self.prefixes = list(self._known.values())
+
+    def _add(self, sequence: int, piece: Piece) -> Prefix:
+        tokens = piece.tokens[: piece.prefix_rows]
+        key = (piece.frames, piece.lead_rows, tokens.tobytes())
+        if key in self._known:
+            return self._known[key]
+        places = piece.lead_rows + np.flatnonzero(tokens[piece.lead_rows :] == self._config.frame_token_id)
+        sources = self._geometry.sources(piece.frames, self._frames)
+        if len(places) != len(sources):
+            raise ValueError(
+                f"sequence {sequence} has {len(places)} frame tokens where this model needs {len(sources)} for "
+                f"{len(piece.frames)} frames; call processor.match(model.config) after changing the model's settings"
+            )
+        owners = np.repeat(piece.frames, self._geometry.per_frame)
+        frame_of_row = np.full(len(tokens), -1)
+        frame_of_row[places[: len(owners)]] = owners
+        self.tokens.append(tokens)
+        self.frame_of_row.append(frame_of_row)
+        self.frame_rows.append(self.rows + places)
+        self.frame_sources.append(sources)
+        lead = range(self.rows, self.rows + piece.lead_rows)
+        self.rows += len(tokens)
+        prefix = Prefix(lead=lead, video=range(lead.stop, self.rows), frames=piece.frames, index=len(self._known))
+        self._known[key] = prefix
+        return prefix
+
+
+class _Text:
+    """The text rows of a batch, cut into segments at the start of each turn."""
+
+    def __init__(self, config: DividConfig, kept_keys: int) -> None:
+        self._config = config
+        self._top_k = config.num_keyframes if config.framework in ("divid", "literal") else 0
+        self._kept_keys = kept_keys
+        self.rows = self.keyframes = 0
+        self.segments: list[Segment] = []
+        self.prefix_of_segment: list[int] = []
+        self.turns: list[tuple[int, Turn]] = []
+        self.positions: list[Indices] = []
+        self.slots: list[Indices] = []
+        self.keyframe_positions: list[Indices] = []
+
+    def add(self, sequence: int, before: Conversation, voters: NDArray[np.bool_]) -> Conversation:
+        """Add one sequence's new rows, and return its conversation as it is after them."""
+        _check_text(self._config, sequence, before, voters)
+        self.positions.append(before.length + np.arange(len(voters)))
+        self.slots.append(before.text.stop + np.arange(len(voters)))
+        now = before
+        for rows, voting in _turns(voters):
+            now = replace(now, text_rows=now.text_rows + rows, voting=voting == rows)
+            prefix, frames = now.prefix, now.prefix.frames if voting else range(0)
+            if frames:
+                now = replace(now, keys=self._choose(sequence, prefix, voting))
+            ranges = {"lead": prefix.lead, "video": prefix.video, "text": now.text, "keys": now.keys, "frames": frames}
+            self.segments.append(Segment(**ranges, queries=rows, voters=voting if frames else 0))
+            self.prefix_of_segment.append(prefix.index)
+            self.rows += rows
+        return now
+
+    def _choose(self, sequence: int, prefix: Prefix, voters: int) -> range:
+        """Make room for a new turn's keyframes. Their positions end just before the first turn's text."""
+        count, patches = min(self._top_k, len(prefix.frames)), self._config.keyframe_grid**2
+        chosen, voting = slice(self.keyframes, self.keyframes + count), slice(self.rows, self.rows + voters)
+        self.turns.append((sequence, Turn(len(self.segments), prefix.frames, chosen, voting)))
+        self.keyframe_positions.append(np.arange(prefix.length - count * patches, prefix.length))
+        self.keyframes += count
+        return range(self._kept_keys + chosen.start * patches, self._kept_keys + chosen.stop * patches)
+
+
+def _turns(voters: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
+    """The rows and the voters of each turn. Rows before the first run of voters come first, with none."""
+    starts = 1 + np.flatnonzero(voters[1:] & ~voters[:-1])
+    for start, stop in pairwise([0, *starts.tolist(), len(voters)]):
+        if stop > start:
+            yield stop - start, int(voters[start:stop].sum())
+
+
+def _check_text(config: DividConfig, sequence: int, before: Conversation, voters: NDArray[np.bool_]) -> None:
+    check_length(config, before.length + len(voters))
+    if not before.prefix.frames or not len(voters):
+        return
+    if not before.text_rows and not voters[0]:
+        raise ValueError(
+            f"the text after the video of sequence {sequence} does not start with a voter; "
+            "pass the processor's voter_mask, which marks the prompt tokens that choose the keyframes"
+        )
+    if before.voting and voters[0]:
+        raise ValueError(
+            f"voter_mask of sequence {sequence} continues a run of voters from the last call; "
+            "a prompt must arrive in one call, so do not prefill it in chunks"
+        )
+
+
+def check_length(config: DividConfig, length: int) -> None:
+    """Refuse a sequence that the backbone would not attend to in full."""
+    limit, source = length_limit(config.text_config)
+    if length > limit:
+        raise ValueError(f"a sequence of {length} tokens is over the model's {source} of {limit}; use fewer frames")
+
+
+def _make_room(store: RowStore | None, start: int, before: list[Conversation], rows: list[int]) -> list[Conversation]:
+    """The conversations, each in a block that holds its new rows. With no store, blocks are the packed rows."""
+    if store is None:
+        bounds = pairwise(accumulate(rows, initial=start))
+        return [replace(c, block=Block(range(*ends))) for c, ends in zip(before, bounds, strict=True)]
+    needs = {i: c.text_rows + rows[i] for i, c in enumerate(before) if c.text_rows + rows[i] > len(c.block.rows)}
+    blocks = store.lend([max(need + _ROOM_TO_GROW, 2 * len(before[i].block.rows)) for i, need in needs.items()])
+    store.copy([before[i].text for i in needs], blocks)
+    moved = dict(zip(needs, blocks, strict=True))
+    return [replace(c, block=moved.get(i, c.block)) for i, c in enumerate(before)]
+
+
+def _keep_keys(before: list[Conversation], voters: list[NDArray[np.bool_]]) -> tuple[list[Conversation], list[Indices]]:
+    """Renumber the cached keyframes that are still in use, dropping those of turns that have ended."""
+    kept, rows, start = [], [], 0
+    for conversation, votes in zip(before, voters, strict=True):
+        keys = range(0) if len(votes) and votes[0] else conversation.keys
+        kept.append(replace(conversation, keys=range(start, start + len(keys))))
+        rows.append(np.arange(keys.start, keys.stop))
+        start += len(keys)
+    return kept, rows
+
+
+def pack(
+    config: DividConfig,
+    pieces: Sequence[Piece],
+    features: Tensor,
+    cache: DividCache | None,
+    evidence: Evidence | None = None,
+    *,
+    decoding: bool = False,
+) -> Packed:
+    """Plan one call. `decoding` makes a plan that can advance until some sequence's block is full."""
+
+    def on_device(parts: Sequence[ArrayLike], dtype: torch.dtype = torch.int64) -> Tensor:
+        joined = np.concatenate([np.zeros(0, np.int64), *parts])
+        return torch.from_numpy(joined).to(dtype).to(features.device, non_blocking=True)
+
+    videos = _Videos(config, pieces, len(features))
+    tokens = [piece.tokens[piece.prefix_rows :] for piece in pieces]
+    voters = [piece.voters[piece.prefix_rows :] for piece in pieces]
+    fresh = cache is None or cache.store is None
+    if cache is None or cache.store is None:
+        before = [Conversation(prefix=prefix) for prefix in videos.prefix_of]
+        frame_of_row = on_device(videos.frame_of_row, torch.int32)
+        store = None if cache is None else RowStore(frame_of_row, features, cache.spare_rows)
+    else:
+        before, store = list(cache.conversations), cache.store
+
+    neutral = videos.prefixes if config.selection == "debiased" else []
+    if neutral and not config.neutral_ids:
+        raise ValueError("selection 'debiased' needs config.neutral_ids; call processor.match(model.config)")
+    for prefix in neutral:
+        before.append(Conversation(prefix=prefix))
+        tokens.append(np.array(config.neutral_ids))
+        voters.append(np.ones(len(tokens[-1]), bool))
+
+    # A first call always selects, on no frames if need be, so that every module has a gradient on every rank.
+    selects = fresh or any(votes.any() for votes in voters)
+    before, kept_keys = _keep_keys(before, voters) if selects else (before, [])
+    before = _make_room(store, videos.rows, before, [len(votes) for votes in voters])
+    text = _Text(config, sum(map(len, kept_keys)))
+    after = [text.add(index, *sequence) for index, sequence in enumerate(zip(before, voters, strict=True))]
+    if store is None:
+        frame_of_row = on_device([*videos.frame_of_row, np.full(text.rows, -1)], torch.int32)
+
+    lengths = tuple(prefix.length for prefix in videos.prefixes)
+    turns = [(sequence, turn) for sequence, turn in text.turns if sequence < len(pieces)]
+    if evidence is not None and turns:
+        evidence.sequences = [sequence for sequence, _ in turns]
+    reserve = min(len(c.block.rows) - c.text_rows for c in after) if decoding else 0
+    plan = Plan(
+        positions=on_device([*map(np.arange, lengths), *text.positions]),
+        video_lengths=lengths,
+        video_bounds=on_device([np.cumsum([0, *lengths])], torch.int32),
+        video_rows=videos.rows,
+        layout=Layout(text.segments, features.device, reserve) if text.segments else None,
+        frame_of_row=frame_of_row if store is None else store.frame_of_row,
+        selects=selects,
+        project_all_frames=text.keyframes > len(features),
+        keyframe_positions=on_device(text.keyframe_positions),
+        frame_ranges=on_device([(s.frames.start, len(s.frames)) for s in text.segments]).view(len(text.segments), 2),
+        prefix_of_segment=on_device([np.array(text.prefix_of_segment, np.int64)]),
+        neutral_segments=len(neutral),
+        neutral_scores={} if store is None else store.neutral_scores,
+        store=store,
+        slots=on_device([np.arange(videos.rows), *text.slots]),
+        old_keyframes={} if cache is None else cache.keyframes,
+        kept_keys=on_device(kept_keys) if any(map(len, kept_keys)) else None,
+        evidence=evidence if turns else None,
+        turns=tuple(turn for _, turn in turns),
+    )
+    text_bounds = pairwise(accumulate(map(len, tokens), initial=videos.rows))
+    return Packed(
+        plan=plan,
+        tokens=on_device([*videos.tokens, *tokens]),
+        frame_rows=on_device(videos.frame_rows),
+        frame_sources=on_device(videos.frame_sources),
+        rows_of=[
+            np.r_[p.lead.start : p.video.stop, slice(*ends)]
+            for p, ends in zip(videos.prefix_of, text_bounds, strict=False)
+        ],
+        conversations=after[: len(pieces)],
+    )

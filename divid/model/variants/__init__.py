@@ -1,0 +1,5 @@
+"""The paper's ablations and rivals: small classes that the config picks once, at construction."""
+
+from ._selection import Selection, register_selection
+
+__all__ = ["Selection", "register_selection"]

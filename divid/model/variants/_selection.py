@@ -1,0 +1,138 @@
+"""Rules that choose keyframes (Table 6). Most only rank the frames, and the native top-k does the rest."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...ops import select_keyframes
+from .._plan import Plan
+
+Project = Callable[[Tensor], Tensor]
+
+
+class Selection(nn.Module):
+    """The paper's rule: the k frames with the most attention. For another rule, override `rank`.
+
+    Attributes:
+        top_k: How many keyframes a turn gets, if its video has as many frames.
+        layer: The index of the layer that this instance serves.
+    """
+
+    def __init__(self, top_k: int, layer: int) -> None:
+        super().__init__()
+        self.top_k, self.layer = top_k, layer
+
+    def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
+        """Give each frame a priority; the `top_k` highest of each turn become its keyframes.
+
+        Args:
+            scores: float32 [turns, most frames]: the prompt's attention on each frame, -inf as padding.
+            frames: [turns, 1]: how many frames each turn's video has. Priorities past them are ignored.
+        """
+        return scores
+
+    def forward(self, scores: Tensor, features: Tensor, plan: Plan, project: Project) -> tuple[Tensor, Tensor]:
+        """The keyframes' indices, and `project` of their features."""
+        assert plan.layout is not None
+        priority = self.rank(scores, plan.frame_ranges[:, 1:]).float()
+        if plan.project_all_frames:  # Before rotation, a keyframe's K and V do not depend on who chose it.
+            return select_keyframes(priority, project(features), plan.layout, self.top_k)
+        indices, keyframes = select_keyframes(priority, features, plan.layout, self.top_k)
+        return indices, project(keyframes)
+
+
+SELECTIONS: dict[str, type[Selection]] = {"top_k": Selection}
+
+Rule = TypeVar("Rule", bound=type[Selection])
+
+
+def register_selection(name: str) -> Callable[[Rule], Rule]:
+    """A class decorator that makes a `Selection` available as `DividConfig(selection=name)`."""
+
+    def register(rule: Rule) -> Rule:
+        if not (isinstance(rule, type) and issubclass(rule, Selection)):
+            raise TypeError(f"a selection rule must be a subclass of Selection, not {rule!r}")
+        if name in SELECTIONS and SELECTIONS[name].__module__ == __name__:
+            raise ValueError(f"{name!r} is one of Divid's own selection rules; choose another name")
+        SELECTIONS[name] = rule
+        return rule
+
+    return register
+
+
+def _chunks(scores: Tensor, frames: Tensor, top_k: int) -> Tensor:
+    """bool [turns, top_k, most frames]: the frames of each of min(top_k, frames) nearly equal stretches."""
+    frame, chunk = (torch.arange(count, device=scores.device) for count in (scores.shape[1], top_k))
+    chunk_of_frame = torch.where(frame < frames, frame * frames.clamp(max=top_k) // frames.clamp(min=1), -1)
+    return chunk_of_frame[:, None] == chunk[:, None]
+
+
+@register_selection("uniform")
+class Uniform(Selection):
+    """Evenly spaced frames, whatever the question."""
+
+    def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
+        frame, step = (torch.arange(count, device=scores.device) for count in (scores.shape[1], self.top_k))
+        middles = (2 * step + 1) * frames // (2 * frames.clamp(1, self.top_k))
+        return (middles[:, :, None] == frame).any(1)
+
+
+@register_selection("segment")
+class BestOfChunk(Selection):
+    """The most attended frame of each of k stretches."""
+
+    def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
+        if not scores.shape[1]:
+            return scores
+        chunks = _chunks(scores, frames, self.top_k)
+        best = scores[:, None].masked_fill(~chunks, -torch.inf).argmax(-1, keepdim=True)
+        return (chunks & (best == torch.arange(scores.shape[1], device=scores.device))).any(1)
+
+
+@register_selection("weighted")
+class WeightedChunks(BestOfChunk):
+    """Each of k stretches pooled into one keyframe, weighted by attention. Its index is that of its best frame."""
+
+    def forward(self, scores: Tensor, features: Tensor, plan: Plan, project: Project) -> tuple[Tensor, Tensor]:
+        assert plan.layout is not None
+        first, frames = plan.frame_ranges.chunk(2, dim=1)
+        chunks = _chunks(scores, frames, self.top_k)
+        weights = scores.clamp(min=torch.finfo(scores.dtype).tiny)[:, None] * chunks
+        weights = weights / weights.sum(-1, keepdim=True).masked_fill(~chunks.any(-1, keepdim=True), 1)
+        indices, _ = select_keyframes(self.rank(scores, frames).float(), features[:, :1], plan.layout, self.top_k)
+        # One row of weights for each keyframe, over the frames of all videos.
+        columns = (first + torch.arange(scores.shape[1], device=scores.device)).clamp(max=len(features) - 1)
+        spread = weights.new_zeros(*weights.shape[:2], len(features))
+        spread.scatter_add_(2, columns[:, None].expand_as(weights), weights)
+        used = torch.nonzero_static(chunks.any(-1).flatten(), size=len(indices))[:, 0]
+        return indices, project(torch.tensordot(spread.flatten(0, 1)[used].to(features.dtype), features, dims=1))
+
+
+@register_selection("importance")
+class Importance(Selection):
+    """Frames drawn without replacement in proportion to their attention.
+
+    Outside training the draw is fixed for each layer and frame, so that an answer can be repeated.
+    """
+
+    def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
+        if self.training:
+            return scores / torch.empty_like(scores).exponential_()
+        uniform = torch.rand(scores.shape[1], generator=torch.Generator().manual_seed(self.layer), device="cpu")
+        return scores / -uniform.log().to(scores.device, non_blocking=True)
+
+
+@register_selection("debiased")
+class Debiased(Selection):
+    """Attention divided by what a neutral question gives the same frame, which cancels the pull of its position."""
+
+    def forward(self, scores: Tensor, features: Tensor, plan: Plan, project: Project) -> tuple[Tensor, Tensor]:
+        asked = len(scores) - plan.neutral_segments
+        if plan.neutral_segments:
+            plan.neutral_scores[self.layer] = scores[asked:]
+        if scores.shape[1]:
+            neutral = plan.neutral_scores[self.layer][plan.prefix_of_segment[:asked], : scores.shape[1]]
+            scores = torch.cat([scores[:asked] / neutral.clamp(min=torch.finfo(scores.dtype).tiny), scores[asked:]])
+        return super().forward(scores, features, plan, project)

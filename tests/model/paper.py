@@ -1,0 +1,162 @@
+"""The paper's Eq. 1 to 7 and its ablations, read literally: one sequence, two full attentions a layer, and no kernel.
+
+It shares only weights with the model. Each turn runs the whole spatial sequence again with its own keyframes.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def rms_norm(x, module):
+    return module.weight * x / (x.pow(2).mean(-1, keepdim=True) + module.variance_epsilon).sqrt()
+
+
+def average_pool(frames, grid):
+    side = math.isqrt(frames.shape[1])
+    pictures = frames.reshape(len(frames), side, side, -1).permute(0, 3, 1, 2)
+    return F.adaptive_avg_pool2d(pictures, grid).permute(0, 2, 3, 1).reshape(len(frames), grid * grid, -1)
+
+
+def rope(x, positions, theta):
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None].double() * theta ** (-torch.arange(half).double() / half)
+    turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def project(layer, branch, name, x):
+    linear = getattr(layer.self_attn, f"{name}_proj")
+    y = F.linear(x, linear.weight, linear.bias)
+    if name in getattr(getattr(layer, branch, None), "lora", {}):
+        down, up = getattr(layer, branch).lora[name]
+        y = y + x @ down.weight.T @ up.weight.T
+    return y
+
+
+def self_attention(config, layer, branch, hidden, positions):
+    """Eq. 4. Returns the heads' outputs and the attention map."""
+    text, x = config.text_config, rms_norm(hidden, layer.input_layernorm)
+    q, k, v = (project(layer, branch, name, x).reshape(len(x), -1, text.head_dim) for name in "qkv")
+    if hasattr(layer.self_attn, "q_norm"):
+        q, k = rms_norm(q, layer.self_attn.q_norm), rms_norm(k, layer.self_attn.k_norm)
+    q, k = (rope(y, positions, text.rope_parameters["rope_theta"]) for y in (q, k))
+    k, v = (y.repeat_interleave(q.shape[1] // y.shape[1], 1) for y in (k, v))
+    logits = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(text.head_dim)
+    attention = logits.masked_fill(torch.ones(len(x), len(x)).triu(1).bool(), -math.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", attention, v), attention
+
+
+def feed_forward(layer, hidden):
+    x, mlp = rms_norm(hidden, layer.post_attention_layernorm), layer.mlp
+    return hidden + (F.silu(x @ mlp.gate_proj.weight.T) * (x @ mlp.up_proj.weight.T)) @ mlp.down_proj.weight.T
+
+
+def keyframes(config, index, scores, frames, neutral):
+    """Eq. 5 and Table 6."""
+    count, k = len(frames), min(config.num_keyframes, len(frames))
+    chunks = [[t for t in range(count) if t * k // count == chunk] for chunk in range(k)]
+    if config.selection == "uniform":
+        return frames[[int((i + 0.5) * count / k) for i in range(k)]]
+    if config.selection == "segment":
+        return frames[[max(chunk, key=lambda t: scores[t]) for chunk in chunks]]
+    if config.selection == "weighted":
+        return torch.stack([sum(scores[t] * frames[t] for t in chunk) / scores[chunk].sum() for chunk in chunks])
+    if config.selection == "importance":  # Gumbel's trick
+        scores = scores.log() - (-torch.rand(count, generator=torch.Generator().manual_seed(index)).log()).log()
+    if config.selection == "debiased" and neutral is not None:
+        scores = scores / neutral[index]
+    return frames[sorted(scores.topk(k).indices.tolist())]
+
+
+def gates(config, layer, hidden):
+    """Eq. 6 and Table 7: [rows, 1 or heads, 2]."""
+    if config.router == "add":
+        return torch.ones(len(hidden), 1, 2)
+    if config.router == "scalar":
+        return layer.router.bias.softmax(0).expand(len(hidden), 1, 2)
+    logits = rms_norm(hidden, layer.input_layernorm) @ layer.router.weight.T + layer.router.bias
+    return logits.reshape(len(hidden), -1, 2).softmax(-1)
+
+
+def mix(gate, temporal, spatial):
+    """Eq. 7."""
+    return gate[..., :1] * temporal + gate[..., 1:] * spatial
+
+
+def embed(model, inputs):
+    """Eq. 1 to 3: the frames in high resolution, the sequence's embeddings, and the rows of each frame."""
+    config, tokens = model.config, inputs["input_ids"][0]
+    lead, video = inputs["video_layout"][0, :2].tolist()
+    mean, std = (torch.tensor(x, dtype=torch.float64)[:, None, None] for x in (config.image_mean, config.image_std))
+    patches = model.tower.vision(pixel_values=(inputs["pixel_values"].double() / 255 - mean) / std).last_hidden_state
+    frames = model.connector.linear_2(F.gelu(model.connector.linear_1(average_pool(patches, config.keyframe_grid))))
+    low = frames if config.framework == "full" else average_pool(frames, config.temporal_grid)
+    rows = list(low.flatten(0, 1))
+    if config.framework == "slow_fast":
+        k = min(config.num_keyframes, len(frames))
+        rows += list(frames[[int((i + 0.5) * len(frames) / k) for i in range(k)]].flatten(0, 1))
+    places = [i for i in range(lead, lead + video) if tokens[i] == config.frame_token_id]
+    from_frames = dict(zip(places, rows, strict=True))
+    hidden = torch.stack([from_frames.get(i, model.model.embed_tokens.weight[t]) for i, t in enumerate(tokens)])
+    return frames, hidden, torch.tensor(places[: low.shape[0] * low.shape[1]]).reshape(len(frames), -1)
+
+
+def run(model, inputs, neutral=None):
+    """The logits of one unpadded sequence, and each layer's frame scores for its first turn."""
+    config = model.config
+    lead, video = inputs["video_layout"][0, :2].tolist()
+    start, voters = lead + video, inputs["voter_mask"][0].tolist()
+    frames, hidden, rows_of_frame = embed(model, inputs)
+    firsts = [i for i in range(start, len(voters)) if voters[i] and not voters[i - 1]]
+    turns = list(zip(firsts, [*firsts[1:], len(voters)], strict=True))
+    positions, spatial_text, all_scores = torch.arange(len(hidden)), hidden[start:], []
+
+    for index, layer in enumerate(model.model.layers):
+        temporal, attention = self_attention(config, layer, "temporal", hidden, positions)
+        if config.framework in ("full", "slow_fast"):
+            hidden = feed_forward(layer, hidden + project(layer, "temporal", "o", temporal.flatten(1)))
+            continue
+        spatial = []
+        for first, stop in turns:
+            votes = attention.detach()[:, [i for i in range(first, stop) if voters[i]]].mean((0, 1))
+            scores = votes[rows_of_frame].sum(1)
+            all_scores += [scores] * (first == start)
+            chosen = keyframes(config, index, scores, frames, neutral).flatten(0, 1)
+            keys = chosen @ layer.keyframe_projector.weight.T + layer.keyframe_projector.bias
+            sequence = torch.cat([hidden[:lead], keys, spatial_text[: stop - start]])
+            places = torch.cat([torch.arange(lead), torch.arange(start - len(keys), stop)])
+            spatial.append(self_attention(config, layer, "spatial", sequence, places)[0][first - stop :])
+        spatial = torch.cat(spatial)
+
+        last = index == len(model.model.layers) - 1
+        fuses = last or (config.fusion != "output" and (index + 1) % config.fusion_every == 0)
+        gate = gates(config, layer, hidden[start:]) if fuses else None
+        if config.fusion == "head":
+            spatial = mix(gate, temporal[start:], spatial)
+            temporal, gate = torch.cat([temporal[:start], spatial]), torch.full((1, 1, 2), 0.5)
+        temporal = project(layer, "temporal", "o", temporal.flatten(1))
+        spatial = project(layer, "spatial", "o", spatial.flatten(1))
+        if fuses and config.fusion in ("attention", "head"):
+            residual = mix(gate[:, 0], hidden[start:], spatial_text) if config.fusion_every > 1 else hidden[start:]
+            text = residual + mix(gate[:, 0], temporal[start:], spatial)
+            hidden = feed_forward(layer, torch.cat([hidden[:start] + temporal[:start], text]))
+            spatial_text = hidden[start:]
+        else:
+            hidden, spatial_text = feed_forward(layer, hidden + temporal), feed_forward(layer, spatial_text + spatial)
+            if fuses:
+                spatial_text = mix(gate[:, 0], hidden[start:], spatial_text)
+                hidden = torch.cat([hidden[:start], spatial_text])
+    return rms_norm(hidden, model.model.norm) @ model.lm_head.weight.T, all_scores
+
+
+def logits_and_loss(model, inputs):
+    """Eq. 9 on top of `run`."""
+    neutral = None
+    if model.config.selection == "debiased":
+        start = int(inputs["video_layout"][0, :2].sum())
+        ids = torch.cat([inputs["input_ids"][:, :start], torch.tensor([model.config.neutral_ids])], 1)
+        neutral = run(model, {**inputs, "input_ids": ids, "voter_mask": torch.arange(ids.shape[1])[None] >= start})[1]
+    logits, _ = run(model, inputs, neutral)
+    return logits, F.cross_entropy(logits[:-1], inputs["labels"][0, 1:])
