@@ -8,13 +8,13 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
-from ._container import BARE_FORMATS, format_of, open_container, packets_of
+from ._container import BARE_FORMATS, format_of, numbered, only_stream, open_container, packets_of
+from ._damage import NEW_CLOCK_S
 from ._local import LocalFile
-from ._packets import UNKNOWN, Packets
+from ._packets import DAMAGED, UNKNOWN, Packets
 from ._types import Indices, Seconds
 
 _RESTARTING_FORMATS = ("mpegts", "mpeg", "flv", "live_flv")  # Recordings in these are joined byte for byte.
-_JUMP_S = 10  # The ffmpeg command, too, takes a longer step of an MPEG clock for a new clock.
 _TRIAL_PACKETS = 48
 
 
@@ -33,7 +33,7 @@ def packet_times(file: LocalFile, container: InputContainer, packets: Packets, n
     elif kind == "avi":  # It stores only the order of decoding; FFmpeg invents the rest.
         pts = dts = _filled(dts, table["length"])
     elif kind in _RESTARTING_FORMATS:
-        limit = float(_JUMP_S / stream.time_base) if kind.startswith("mpeg") else np.inf
+        limit = float(NEW_CLOCK_S / stream.time_base) if kind.startswith("mpeg") else np.inf
         shift = _clock_shifts(pts, _filled(dts, table["length"]), limit)
         if shift.any():
             notes.append("its clock jumps, as in joined recordings; the pieces are played one after the other")
@@ -44,8 +44,10 @@ def packet_times(file: LocalFile, container: InputContainer, packets: Packets, n
     elif not _tells_the_order(file, stream, kind, pts):
         # The stamps still give the rhythm: the nth frame out of the decoder takes the nth of them.
         rhythm = pts if kind == "matroska" else _filled(dts, table["length"])
-        first = zero if np.isnan(pts).all() else np.nanmin(pts)
+        first = rhythm.min() if stream.start_time is None or np.isnan(pts).all() else np.nanmin(pts)
         order = np.fromiter(dict.fromkeys(_display_order(file, stream.index)), np.intp)
+        holes_before = np.cumsum(table["flags"] & DAMAGED)
+        order = order[np.argsort(holes_before[order], kind="stable")]  # No frame may cross a hole.
         pts = np.full(len(table), np.nan)
         pts[order] = np.sort(rhythm[order]) - rhythm.min() + first
     return (pts - zero) * stream.time_base.numerator / stream.time_base.denominator
@@ -97,15 +99,11 @@ def _tells_the_order(file: LocalFile, stream: VideoStream, kind: str, pts: Secon
 def _display_order(file: LocalFile, stream_index: int) -> Iterator[int]:
     """Decode from the start, and yield the number of the packet that each frame came from."""
     with open_container(file) as container:
-        stream = container.streams[stream_index]
-        assert isinstance(stream, VideoStream)
+        stream = only_stream(container, stream_index, skip_loop_filter="all", skip_idct="all")  # No pixel is used.
         decoder = stream.codec_context
-        decoder.thread_count = 1
-        decoder.options = {**decoder.options, "skip_loop_filter": "all", "skip_idct": "all"}  # No pixel is used.
         for number, packet in enumerate(packets_of(container, [stream])):
-            packet.pts = number
             try:
-                yield from (frame.pts for frame in decoder.decode(packet) if frame.pts is not None)
+                yield from (frame.pts for frame in decoder.decode(numbered(packet, number)) if frame.pts is not None)
             except av.FFmpegError:
-                continue  # The packet gets no time, and is reported as damage.
+                yield number  # It keeps its place in time. Reading it will report the damage.
         yield from (frame.pts for frame in decoder.decode(None) if frame.pts is not None)

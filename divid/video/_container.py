@@ -6,7 +6,7 @@ from typing import Any
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition, Stream
+from av.stream import Discard, Disposition, Stream
 from av.video.stream import VideoStream
 
 from ._limits import MAX_FRAME_PIXELS, check_frame_size
@@ -19,7 +19,8 @@ _FORMATS = (
     *("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "live_flv", "asf", "ogg", "gif", "ivf", "yuv4mpegpipe"),
     *("mxf", "nut", "dv", "rm", "wtv", *BARE_FORMATS),
 )
-_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "file", "max_pixels": str(MAX_FRAME_PIXELS)}
+_DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
+_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "file", **_DECODER_OPTIONS}
 
 
 @contextmanager
@@ -56,6 +57,27 @@ def video_streams(name: str, container: InputContainer) -> list[VideoStream]:
     for stream in streams:
         check_frame_size(name, (stream.height, stream.width))
     return streams
+
+
+def only_stream(container: InputContainer, index: int, **options: str) -> VideoStream:
+    """Ignore all other streams, and set up a decoder of one thread, so that an error belongs to the last packet."""
+    stream = container.streams[index]
+    assert isinstance(stream, VideoStream)
+    for other in container.streams:
+        other.discard = Discard.default if other is stream else Discard.all
+    stream.codec_context.thread_count = 1
+    stream.codec_context.options = {**_DECODER_OPTIONS, **options}
+    return stream
+
+
+def numbered(packet: "av.Packet[Any]", number: int) -> "av.Packet[Any]":
+    """The packet with `number` for its pts. The decoder hands that on, so it says where each frame came from."""
+    if packet.is_discard:  # An edit list hides it, and the decoder would swallow its frame.
+        hidden, packet = packet, av.Packet(bytes(packet))
+        for side_data in hidden.iter_sidedata():
+            packet.set_sidedata(side_data)
+    packet.pts = number
+    return packet
 
 
 def packets_of(container: InputContainer, streams: list[Any]) -> Iterator["av.Packet[Stream]"]:

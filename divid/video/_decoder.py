@@ -8,11 +8,11 @@ from typing import Any, Generic, Self, TypeVar
 
 import av
 import numpy as np
-from av.stream import Discard
+from av.packet import PacketSideData
 from av.video.frame import PictureType, VideoFrame
 from av.video.stream import VideoStream
 
-from ._container import open_container, packets_of
+from ._container import numbered, only_stream, open_container, packets_of
 from ._index import Index, spoiled_by
 from ._local import LocalFile
 from ._packets import DAMAGED, UNKNOWN
@@ -57,7 +57,7 @@ def plan(index: Index, packets: Indices) -> list[Run]:
 
 
 class Decoder:
-    """One open file and one single-threaded decoder, so that an error belongs to the packet just sent."""
+    """One open file and its decoder. Not for sharing by threads."""
 
     def __init__(self, file: LocalFile, index: Index) -> None:
         self._file, self._index = file, index
@@ -116,11 +116,15 @@ class Decoder:
             packet = self._next()
             if self._index.table["flags"][number] & DAMAGED:
                 continue
+            while self._carried:
+                kind, side_data = self._carried.popitem()
+                if not packet.has_sidedata(kind):
+                    packet.set_sidedata(side_data)
             skip = self._can_skip and number not in targets
             decoder.skip_frame = "NONREF" if skip else "DEFAULT"
             if not skip:
                 unanswered.add(number)
-            send(number, self._renumbered(packet, number))
+            send(number, numbered(packet, number))
         send(last, None)
         decoder.flush_buffers()
 
@@ -128,27 +132,16 @@ class Decoder:
         outcome.empty = {packet for packet in unanswered if times[packet] > whole_from_s} - outcome.damaged
         return outcome, whole_from_s
 
-    def _renumbered(self, packet: "av.Packet[Any]", number: int) -> "av.Packet[Any]":
-        """The decoder hands a packet's pts on to its frame, so the number says where each frame came from."""
-        if packet.is_discard:  # The decoder would swallow its frame, and with it the sign that the keyframe was sound.
-            packet = av.Packet(bytes(packet))
-        packet.pts = number
-        return packet
-
     def _open(self) -> None:
         self._stack.close()
         self._container = self._stack.enter_context(open_container(self._file))
-        stream = self._container.streams[self._index.stream_index]
-        assert isinstance(stream, VideoStream)
-        for other in self._container.streams:
-            other.discard = Discard.default if other is stream else Discard.all
-        self.stream = stream
-        stream.codec_context.thread_count = 1
+        self.stream = stream = only_stream(self._container, self._index.stream_index)
         self._interlaced = stream.codec_context.field_order > 1  # AV_FIELD_PROGRESSIVE
         self._can_skip = not self._interlaced and _can_skip_unreferenced(stream, self._index.format)
         self._hides_partial_frames = stream.codec.canonical_name == "h264"
         self._packets: Iterator[av.Packet[Any]] = packets_of(self._container, [stream])
         self._position = 0
+        self._carried: dict[Any, PacketSideData] = {}
 
     def _next(self) -> "av.Packet[Any]":
         packet = next(self._packets, None)
@@ -157,6 +150,12 @@ class Decoder:
         self._position += 1
         return packet
 
+    def _pass_over(self, packet: "av.Packet[Any]") -> None:
+        """Keep what a packet that is not decoded says about those after it."""
+        for kind in ("new_extradata", "palette"):
+            if packet.has_sidedata(kind):
+                self._carried[kind] = packet.get_sidedata(kind)
+
     def _go_to(self, number: int) -> None:
         """Make `number` the next packet."""
         if not 0 <= number - self._position < _WORTH_A_SEEK and self._index.format in _SEEKABLE_FORMATS:
@@ -164,7 +163,7 @@ class Decoder:
         if self._position > number:
             self._open()
         while self._position < number:
-            self._next()
+            self._pass_over(self._next())
 
     def _seek(self, number: int) -> None:
         """Seek to the keyframe or before it. Where a seek lands is looked up by byte position, never assumed."""

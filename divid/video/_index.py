@@ -1,9 +1,7 @@
 """A video's index: which frames a player shows, when, and which packets each one needs."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 
-import av
 import numpy as np
 
 from ._clock import packet_times
@@ -19,6 +17,8 @@ class Index:
     """Packets are numbered in decoding order, and frames in the order shown."""
 
     format: str
+    codec: str
+    video_streams: int
     stream_index: int
     table: np.ndarray  # A row a packet.
     packet_times: Seconds
@@ -26,11 +26,6 @@ class Index:
     packet_of_frame: Indices
     duration: float
     notes: tuple[str, ...]  # What the user must be told about this file.
-
-
-def index_of(file: LocalFile) -> Index:
-    """Index a file. The last few on disk are remembered, since a probe is often followed by reads."""
-    return _build(file) if isinstance(file.content, bytes) else _remembered(file)
 
 
 def spoiled_by(packet: int, keys: Indices, times: Seconds) -> Indices:
@@ -41,10 +36,11 @@ def spoiled_by(packet: int, keys: Indices, times: Seconds) -> Indices:
     return np.concatenate([np.arange(packet, stops[0]), leading])
 
 
-def _build(file: LocalFile) -> Index:
+def build_index(file: LocalFile) -> Index:
+    """Read every packet of the file once."""
     notes: list[str] = []
     with open_container(file) as container:
-        packets = scan(file.name, container)
+        packets = scan(file, container)
         times = packet_times(file, container, packets, notes)
         flags = packets.table["flags"]
         keys = np.flatnonzero((flags & (KEY | DAMAGED) == KEY) & ~np.isnan(times))
@@ -65,19 +61,26 @@ def _build(file: LocalFile) -> Index:
         order = np.flatnonzero(shown)
         order = order[np.argsort(times[order], kind="stable")]
         order = order[np.diff(times[order], append=np.inf) > 2 * TOLERANCE_S]  # Of equal times, the last is seen.
-        duration = float(times[order[-1]]) + _last_length_s(container, packets, times, order)
+        duration = float(times[order[-1]]) + _last_length_s(packets, times, order)
 
-        if packets.promised_s is not None:
-            promise = f" of the {packets.promised_s:.2f} s in its header" if packets.promised_s > duration else ""
-            notes.append(f"is cut off; only the first {duration:.2f} s{promise} can be read")
+        if packets.cut:
+            promised_s = packets.promised_s or 0
+            promise = f" of the {promised_s:.2f} s in its header" if promised_s > duration else ""
+            notes.append(f"is cut off or damaged; only the first {duration:.2f} s{promise} can be read")
         elif len(damaged):
             notes.append(damage_note(times[damaged]))
         return Index(
-            format_of(container), packets.stream.index, packets.table, times, keys, order, duration, tuple(notes)
+            format=format_of(container),
+            codec=packets.stream.codec.canonical_name,
+            video_streams=len(container.streams.video),
+            stream_index=packets.stream.index,
+            table=packets.table,
+            packet_times=times,
+            keys=keys,
+            packet_of_frame=order,
+            duration=duration,
+            notes=tuple(notes),
         )
-
-
-_remembered = lru_cache(maxsize=8)(_build)
 
 
 def damage_note(times: Seconds) -> str:
@@ -87,7 +90,7 @@ def damage_note(times: Seconds) -> str:
     return f"is damaged{where}; frames that cannot be decoded are left out"
 
 
-def _last_length_s(container: av.container.InputContainer, packets: Packets, times: Seconds, order: Indices) -> float:
+def _last_length_s(packets: Packets, times: Seconds, order: Indices) -> float:
     """How long the last frame stays on screen."""
     stream = packets.stream
     assert stream.time_base is not None

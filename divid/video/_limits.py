@@ -18,6 +18,12 @@ def check_frame_size(name: str, size: Size) -> None:
         )
 
 
+def check_frame_count(name: str, count: int) -> None:
+    """Refuse a video that has too many frames to index."""
+    if count > MAX_VIDEO_FRAMES:
+        raise ValueError(f"{name}: is over the limit of {MAX_VIDEO_FRAMES:,} frames; split it")
+
+
 def check_clip_size(name: str, count: int, size: Size) -> None:
     """Refuse a result that has too many pixels."""
     check_frame_size(name, size)

@@ -5,6 +5,7 @@ import re
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from .._files import StrPath
 
@@ -44,6 +45,10 @@ class LocalFile:
             raise ValueError(f"{source}: the file is empty")
         # FFmpeg takes what precedes a colon in a relative name for a protocol.
         return cls(str(path), path.absolute(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    def open(self) -> BinaryIO:
+        """The bytes, as a file."""
+        return io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb")
 
     def handle(self) -> str | io.BytesIO:
         """What to give a library's `open`."""

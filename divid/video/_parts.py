@@ -9,7 +9,7 @@ import numpy as np
 
 from .._files import StrPath
 from ._arguments import checked_window
-from ._limits import MAX_PARTS
+from ._limits import MAX_PARTS, check_frame_count
 from ._sampling import within
 from ._types import Indices, Pixels, Reel, Size
 
@@ -44,6 +44,8 @@ def checked_parts(parts: Sequence[object]) -> list[Cut]:
 class Joined:
     """Parts played one after the other. Each lasts exactly `end - start`, and has a frame at its very start."""
 
+    presampled = False
+
     def __init__(self, cuts: Sequence[Cut], open_part: Callable[[StrPath], Reel]) -> None:
         self._parts: list[tuple[Reel, slice, slice]] = []  # A reel, its frames that play, and their numbers here.
         self.duration = 0.0
@@ -58,6 +60,7 @@ class Joined:
             self._parts.append((reel, played, slice(count, count + len(starts))))
             self.duration += end_s - cut.start_s
             count += len(starts)
+            check_frame_count("the list of parts", count)
         first = self._parts[0][0]
         self.name = first.name if len(cuts) == 1 else f"{first.name} and {len(cuts) - 1} more"
         self.size = first.size

@@ -1,12 +1,14 @@
 """From a decoded frame to the RGB picture that a player shows."""
 
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from av.video.frame import VideoFrame
 from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
 
+from ._hdr import HLG, PQ, tone_mapped
 from ._types import Pixels, Size
 
 # Without the last three, swscale halves the colour resolution and rounds about one level too dark.
@@ -48,16 +50,18 @@ class Painter:
 
     def __call__(self, frame: VideoFrame) -> Pixels:
         """The frame as [height, width, 3]."""
+        hdr = frame.color_trc in (PQ, HLG)
         rgb = self._scaler.reformat(
             frame,
             self._width,
             self._height,
-            "rgb24",
+            "rgb48le" if hdr else "rgb24",
             interpolation=_SCALING,
             src_color_range=frame.color_range,
             threads=1,
         )
-        picture = np.asarray(rgb.to_ndarray(), np.uint8)
+        values: NDArray[Any] = rgb.to_ndarray()
+        picture = tone_mapped(values, frame.color_trc) if hdr else values
         transposed, flip_rows, flip_columns = self._orientation
         picture = picture.swapaxes(0, 1) if transposed else picture
         return picture[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1].copy()  # The frame may be reused.

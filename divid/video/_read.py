@@ -47,7 +47,8 @@ def read_frames(
         raise ValueError(f"{reel.name}: start is {start_s:g} s, but the video ends at {reel.duration:g} s")
     if end_s <= reel.times[0]:
         raise ValueError(f"{reel.name}: end is {end_s:g} s, but the first frame appears at {reel.times[0]:g} s")
-    return collect(reel, lambda shown: spread_evenly(shown, count, start_s, min(end_s, reel.duration)), size)
+    end_s = min(end_s, reel.duration)
+    return collect(reel, lambda shown: spread_evenly(shown, count, start_s, end_s, presampled=reel.presampled), size)
 
 
 def read_at(source: Source, moments: Times, *, size: Size | None = None, times: Times | None = None) -> Clip:

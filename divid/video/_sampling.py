@@ -18,7 +18,7 @@ def within(times: Seconds, start_s: float, end_s: float, tolerance_s: float = TO
     return slice(first, max(int(np.searchsorted(times, end_s - tolerance_s)), first + 1))
 
 
-def spread_evenly(times: Seconds, count: int, start_s: float, end_s: float) -> Indices:
+def spread_evenly(times: Seconds, count: int, start_s: float, end_s: float, *, presampled: bool = False) -> Indices:
     """Cut the window into `count` equal slots and take the frame on screen in the middle of each, none twice."""
     window = within(times, start_s, end_s)
     first, starts = window.start, times[window]
@@ -27,9 +27,11 @@ def spread_evenly(times: Seconds, count: int, start_s: float, end_s: float) -> I
     if len(starts) > 1 and starts[0] < start_s - TOLERANCE_S and lengths[0] <= lengths[1:].max():
         first, starts, lengths = first + 1, starts[1:], lengths[1:]
 
+    if presampled and len(starts) > 1:  # A clip from a window stops long before its video does.
+        end_s = min(end_s, starts[-1] + lengths[:-1].max())
     begin_s = max(start_s, starts[0])
     slot_s = (end_s - begin_s) / count
-    if len(starts) <= count and (lengths[:-1] >= slot_s / 2).all():
+    if len(starts) <= count and (presampled or (lengths[:-1] >= slot_s / 2).all()):
         return first + np.arange(len(starts))
 
     middles = begin_s + (np.arange(count) + 0.5) * slot_s

@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", 
 
 class Stills:
     """Pictures that are loaded one at a time, by number."""
+
+    presampled = True
 
     def __init__(
         self, name: str, load: Callable[[int], Image.Image], size: Size, times: Seconds, duration: float | None = None
@@ -51,8 +53,8 @@ def from_array(array: Pixels, times: Times | None, duration: float | None = None
     if times is None and len(frames) > 1:
         raise ValueError(f"{name}: an array has no times; pass times=, for example np.arange({len(frames)}) / fps")
     seconds = _rising(name, [0.0] if times is None else times, len(frames))
-    if duration is not None and checked_number(f"{name}: duration", duration) < seconds[-1]:
-        raise ValueError(f"{name}: the duration, {duration:g} s, is before the last frame, at {seconds[-1]:g} s")
+    if duration is not None and checked_number(f"{name}: duration", duration) <= seconds[-1]:
+        raise ValueError(f"{name}: the duration, {duration:g} s, is not after the last frame, at {seconds[-1]:g} s")
     size = frames.shape[1], frames.shape[2]
     return Stills(name, lambda frame: Image.fromarray(frames[frame]), size, seconds, duration)
 
@@ -127,6 +129,8 @@ def _stored_times(path: Path, count: int) -> Seconds:
         raise ValueError(f"{path}: has version {version!r}, and this Divid reads {TIMES_VERSION}; upgrade Divid")
     match stored:
         case {"fps": rate, **rest} if not rest:
+            with suppress(ValueError):
+                rate = float(rate) if isinstance(rate, str) else rate
             return np.arange(count) / checked_rate(f"{path}: fps", rate)
         case {"times": times, **rest} if not rest:
             return _rising(str(path), times, count)

@@ -56,6 +56,7 @@ class Reel(Protocol):
     times: Seconds  # Strictly rising, and never empty.
     duration: float
     size: Size
+    presampled: bool  # The frames are already someone's choice, so none is dropped without need.
     lost: Mask  # Frames that turned out to have no picture.
 
     def pictures(self, frames: Indices, size: Size) -> Iterator[tuple[int, Pixels]]:

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 
 import numpy as np
 
 from ._decoder import Decoder, Outcome, Run, plan
-from ._index import Index, damage_note, index_of
+from ._index import Index, build_index, damage_note
 from ._limits import check_frame_size
 from ._local import LocalFile
 from ._picture import Orientation, Painter, shown_size
@@ -23,12 +24,14 @@ _PIXELS_PER_THREAD = 2**25  # Less decoding than this does not repay opening the
 class Video:
     """Frames come from an index of the packets. Separate GOPs are decoded on separate threads."""
 
+    presampled = False
+
     def __init__(self, file: LocalFile) -> None:
-        self.file, self.index, self.name = file, index_of(file), file.name
+        self.file, self.name = file, file.name
+        self.index, self.size, self.orientation = (_inspect if isinstance(file.content, bytes) else remembered)(file)
         self.times = np.maximum(self.index.packet_times[self.index.packet_of_frame], 0)
         self.duration = self.index.duration
         self.lost = np.zeros(len(self.times), bool)
-        self.size, self.orientation = _appearance(file, self.index)
         check_frame_size(self.name, self.size)
         self._told_of_damage = False
         for note in self.index.notes:
@@ -54,9 +57,9 @@ class Video:
 
         def work() -> list[Outcome[Pixels]]:
             painter, outcomes = Painter(size, self.orientation), []
-            with Decoder(self.file, self.index) as decoder, suppress(IndexError):
-                while True:
-                    outcomes.append(decoder.decode(waiting.popleft(), painter))
+            with Decoder(self.file, self.index) as decoder:
+                while run := _take(waiting):
+                    outcomes.append(decoder.decode(run, painter))
             return outcomes
 
         pixels = sum(run.wanted[-1] - int(self.index.keys[run.key]) + 1 for run in runs) * self.size[0] * self.size[1]
@@ -70,18 +73,31 @@ class Video:
                 waiting.clear()  # After Ctrl-C or an error, each thread stops at the end of its run.
 
 
+def _take(waiting: deque[Run]) -> Run | None:
+    with suppress(IndexError):
+        return waiting.popleft()
+    return None
+
+
 def _thread_limit() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(int(asked) if asked.isdecimal() else cores, cores, _MAX_THREADS)
 
 
-def _appearance(file: LocalFile, index: Index) -> tuple[Size, Orientation]:
-    """The size and orientation of the first keyframe that decodes. PyAV shows the display matrix only on a frame."""
+def _inspect(file: LocalFile) -> tuple[Index, Size, Orientation]:
+    """Index the file, and look at an early keyframe, because PyAV shows the display matrix only on a frame."""
+    index = build_index(file)
     with Decoder(file, index) as decoder:
         aspect = decoder.stream.sample_aspect_ratio
-        for key, packet in enumerate(index.keys.tolist()):
-            outcome = decoder.decode(Run(key, [packet]), lambda f: (shown_size(f, aspect), Orientation.of(f)))
-            if outcome.found:
-                return outcome.found[packet]
+        for power in range(len(index.keys).bit_length() + 1):  # Ever longer strides, past any damage.
+            key = min(2**power, len(index.keys)) - 1
+            run = Run(key, [int(index.keys[key])])
+            for size, orientation in decoder.decode(
+                run, lambda f: (shown_size(f, aspect), Orientation.of(f))
+            ).found.values():
+                return index, size, orientation
     raise ValueError(f"{file.name}: no frame can be decoded; the file is damaged or encrypted")
+
+
+remembered = lru_cache(maxsize=8)(_inspect)  # A probe is often followed by reads. A changed file is a new key.
