@@ -10,7 +10,7 @@ from pathlib import Path
 from .._files import StrPath
 from .._progress import track
 from ._datasets import dataset_file, read_dataset
-from ._samples import Sample, Task, write_samples
+from ._samples import Sample, write_samples
 from ._tasks import recast
 from ._text import stop
 from ._video_folder import VideoFolder
@@ -32,7 +32,7 @@ def convert(
     *,
     split: str | None = None,
     videos: StrPath | None = None,
-    task: Task | None = None,
+    task: str | None = None,
     skip_bad: bool = False,
 ) -> Conversion:
     """Write a published data set as samples. Spans are clipped to the video; each one left out is named in a warning.

@@ -1,5 +1,6 @@
 """The sample format: one JSON object a line, for training and evaluation alike."""
 
+import itertools
 import json
 import math
 import os
@@ -262,15 +263,20 @@ def _from_row(row: Row, path: StrPath, line: int, index: int) -> Sample:
 def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError) -> Iterator[Sample]:
     """Each sample whose row is well formed, with absolute paths. Its id and its spans are not checked."""
     folder = Path(Path(path).parent if root is None else root).absolute()
-    index = -1
-    for index, (line, row) in enumerate(read_rows(path, on_error)):
+    numbers = itertools.count()  # Broken rows count too, so that mending one leaves the others' default ids alone.
+
+    def broken(error: ValueError) -> None:
+        next(numbers)
+        on_error(error)
+
+    for line, row in read_rows(path, broken):
         try:
-            sample = _from_row(row, path, line, index)
+            sample = _from_row(row, path, line, next(numbers))
         except ValueError as error:
             on_error(error)
         else:
             yield sample.under(folder)
-    if index < 0:
+    if next(numbers) == 0:
         raise ValueError(f"{path}: holds no samples")
 
 

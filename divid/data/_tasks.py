@@ -21,7 +21,7 @@ def to_messages(sample: Sample, prompts: Prompts) -> list[dict[str, str]]:
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 
 
-def recast(sample: Sample, task: Task) -> Sample:
+def recast(sample: Sample, task: str) -> Sample:
     """The sample as another task, with the same id, video and place in its file.
 
     A query and a caption can stand for each other. A grounded question can be a query, as the paper has it for

@@ -1,0 +1,88 @@
+"""`divid data`. Other modules may add commands to `data`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert, check and describe training data.")
+
+_File = Annotated[Path, typer.Argument(metavar="FILE", help="A file of samples.")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result.")]
+
+
+def register(app: typer.Typer) -> None:
+    """Add the commands."""
+    app.add_typer(data, name="data")
+
+
+@data.command()
+def convert(
+    dataset: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATASET",
+            help="charades_sta, activitynet_captions, didemo, hacs, qvhighlights, deve_qa, webvid, llava_pretrain, "
+            "llava_video, or any benchmark of `divid score`.",
+        ),
+    ],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="The published file, or its folder.")],
+    out: Annotated[Path, typer.Option(help="The file of samples to write.")],
+    split: Annotated[str | None, typer.Option(help="The split to take; by default the training one.")] = None,
+    videos: Annotated[Path | None, typer.Option(help="Find the videos here, and clip spans to their length.")] = None,
+    task: Annotated[str | None, typer.Option(help="Recast the samples as grounding, captioning or qa.")] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad records and missing videos.")] = False,
+) -> None:
+    """Turn a published data set into samples."""
+    from ..data import _convert
+
+    done = _convert.convert(dataset, path, out, split=split, videos=videos, task=task, skip_bad=skip_bad)
+    print(f"{out}: {done.written:,} samples; {done.left_out:,} left out; {done.clipped_spans:,} spans clipped")
+
+
+@data.command()
+def check(
+    file: _File,
+    root: Annotated[Path | None, typer.Option(help="Where video paths start, if not at the file's folder.")] = None,
+    model: Annotated[str | None, typer.Option(help="Also find the samples that are too long for this model.")] = None,
+    max_length: Annotated[int, typer.Option(min=1, help="The most tokens in a sample, with --model.")] = 8192,
+    frames: Annotated[int | None, typer.Option(min=1, help="Frames to decode a video: the model's, or 32.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, max=256, help="Videos to decode at a time.")] = None,
+    as_json: _AsJson = False,
+) -> None:
+    """List every bad row, video, span and id, each with its line."""
+    from ..data._check import check_samples
+
+    processor = None
+    if model is not None:
+        from ..model import DividProcessor
+
+        processor = DividProcessor.from_pretrained(model)
+    count, problems = check_samples(
+        file, root, processor=processor, max_length=max_length, frames=frames, workers=workers
+    )
+    for line, cause in problems:
+        print(json.dumps({"file": str(file), "line": line, "cause": cause}) if as_json else f"{file}:{line}: {cause}")
+    if model is None:
+        print("note: lengths were not checked; that needs --model", file=sys.stderr)
+    if problems:
+        raise ValueError(f"{file}:{problems[0].line}: {problems[0].cause} (problem 1 of {len(problems):,})")
+    print(json.dumps({"file": str(file), "samples": count}) if as_json else f"{file}: {count:,} samples, no problems")
+
+
+@data.command()
+def stats(file: _File, as_json: _AsJson = False) -> None:
+    """Count videos, samples, hours and words. No video is opened."""
+    from ..data import read_samples
+    from ..data._stats import sample_stats
+
+    figures = sample_stats(read_samples(file))
+    print(json.dumps(figures) if as_json else "\n".join(f"{name:<24}{_show(value)}" for name, value in figures.items()))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{count:,} {name}" for name, count in value.items())
+    return "-" if value is None else f"{value:,.1f}" if isinstance(value, float) else f"{value:,}"
