@@ -25,6 +25,7 @@ def packet_times(file: LocalFile, container: InputContainer, packets: Packets, n
     pts, dts = (np.where(table[field] == UNKNOWN, np.nan, table[field]) for field in ("pts", "dts"))
     zero = _zero(container, stream)
 
+    counted = True  # The stamps are only a count of packets, in decoding order.
     if kind in BARE_FORMATS:
         rate = stream.codec_context.framerate or stream.guessed_rate or 25
         notes.append(f"has no timestamps, so its times assume {float(rate):g} frames a second")
@@ -32,7 +33,12 @@ def packet_times(file: LocalFile, container: InputContainer, packets: Packets, n
         zero = 0
     elif kind == "avi":  # It stores only the order of decoding; FFmpeg invents the rest.
         pts = dts = _filled(dts, table["length"])
-    elif kind in _RESTARTING_FORMATS:
+    elif kind == "mpeg" and _slips(dts, table["length"]):
+        dts = dts[0] + np.cumsum(table["length"]) - table["length"]
+    else:
+        counted = False
+
+    if kind in _RESTARTING_FORMATS:
         limit = float(NEW_CLOCK_S / stream.time_base) if kind.startswith("mpeg") else np.inf
         shift = _clock_shifts(pts, _filled(dts, table["length"]), limit)
         if shift.any():
@@ -41,7 +47,7 @@ def packet_times(file: LocalFile, container: InputContainer, packets: Packets, n
 
     if not stream.codec_context.has_b_frames:
         pts = _filled(np.where(np.isnan(pts), dts, pts), table["length"])
-    elif not _tells_the_order(file, stream, kind, pts):
+    elif counted or not _tells_the_order(file, stream, kind, pts):
         # The stamps still give the rhythm: the nth frame out of the decoder takes the nth of them.
         rhythm = pts if kind == "matroska" else _filled(dts, table["length"])
         first = rhythm.min() if stream.start_time is None or np.isnan(pts).all() else np.nanmin(pts)
@@ -74,6 +80,15 @@ def _filled(ticks: Seconds, lengths: Indices) -> Seconds:
     return ticks[anchor] + elapsed - elapsed[anchor]
 
 
+def _slips(dts: Seconds, lengths: Indices) -> bool:
+    """Whether a clock steps back but stays within a few frames of a count.
+
+    MPEG-PS stamps blocks of bytes, and where frames are tiny FFmpeg gives some stamps to the wrong frame.
+    """
+    drift = dts - dts[0] - (np.cumsum(lengths) - lengths)
+    return bool((np.diff(dts) < 0).any() and np.abs(drift).max() <= 4 * lengths.max())
+
+
 def _clock_shifts(pts: Seconds, dts: Seconds, limit: float) -> Seconds:
     """What to add to each packet's stamps so that every piece begins where the last one ended."""
     steps = np.diff(dts)
@@ -88,7 +103,7 @@ def _clock_shifts(pts: Seconds, dts: Seconds, limit: float) -> Seconds:
 
 def _tells_the_order(file: LocalFile, stream: VideoStream, kind: str, pts: Seconds) -> bool:
     """Whether the stamps of a stream that may have B-frames say in which order its frames are shown."""
-    if kind == "avi" or kind in BARE_FORMATS or np.isnan(pts).any():
+    if np.isnan(pts).any():
         return False
     if kind in ("mov", "matroska", "flv", "mpegts") and (np.diff(pts) < 0).any():
         return True

@@ -1,7 +1,7 @@
 """Opening a file with FFmpeg, and finding the video in it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import av
@@ -47,6 +47,8 @@ def format_of(container: InputContainer) -> str:
 
 def video_streams(name: str, container: InputContainer) -> list[VideoStream]:
     """The streams that may be the video: not cover art, and in a codec that can be decoded."""
+    if container.metadata.get("major_brand") in ("heic", "heix", "mif1", "avif"):  # Each stream is only one tile.
+        raise ValueError(f"{name}: HEIF images cannot be read; convert it to JPEG or PNG")
     art = Disposition.attached_pic | Disposition.timed_thumbnails
     streams = [stream for stream in container.streams.video if not stream.disposition & art]
     if not streams:
@@ -82,4 +84,6 @@ def numbered(packet: "av.Packet[Any]", number: int) -> "av.Packet[Any]":
 
 def packets_of(container: InputContainer, streams: list[Any]) -> Iterator["av.Packet[Stream]"]:
     """The packets of these streams that hold data, from the current position on."""
-    return (packet for packet in container.demux(streams) if packet.size)
+    # After the last packet, PyAV trips over any stream that first appeared in the middle of the file.
+    with suppress(IndexError):
+        yield from (packet for packet in container.demux(streams) if packet.size)

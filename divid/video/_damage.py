@@ -26,7 +26,9 @@ def promised_duration(container: InputContainer, video: VideoStream, count: int,
     assert video.time_base is not None
     kind = format_of(container)
     if kind == "mov":
-        return float((video.duration or 0) * video.time_base) if count < len(video.index_entries) else None
+        entries = video.index_entries
+        short = count < len(entries) and count < sum(entry.size > 0 for entry in entries)
+        return float((video.duration or 0) * video.time_base) if short else None
     if kind == "avi":  # FFmpeg shortens a cut AVI's duration, but keeps the header's count of ticks.
         step = ends[video.index] / count  # A muxer may put empty ticks between frames, and after the last.
         promised_s, found_s = (float(ticks * video.time_base) for ticks in (video.frames, ends[video.index] + step))

@@ -27,11 +27,11 @@ def tone_mapped(rgb48: NDArray[np.uint16], transfer: int) -> Pixels:
     return np.rint(255 * light ** (1 / 2.4)).astype(np.uint8)
 
 
-def _pq_nits(signal: NDArray[np.float32]) -> NDArray[np.float32]:
+def _pq_nits(signal: NDArray[np.floating]) -> NDArray[np.floating]:
     power = signal ** (1 / 78.84375)
     return 10000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
 
 
-def _hlg_nits(signal: NDArray[np.float32]) -> NDArray[np.float32]:
+def _hlg_nits(signal: NDArray[np.floating]) -> NDArray[np.floating]:
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     return 1000 * scene * (scene @ _LUMINANCE)[..., None] ** 0.2

@@ -17,7 +17,8 @@ from ._local import LocalFile
 UNKNOWN = -(2**63)  # FFmpeg's AV_NOPTS_VALUE.
 KEY, HIDDEN, DAMAGED, _ENDS_IN_ZERO = 1, 2, 4, 8
 # One row a packet, in decoding order. Times are in ticks of the stream's time base.
-ROW = np.dtype([(field, np.int64) for field in ("pts", "dts", "length", "position", "flags")])
+_FIELDS = ("pts", "dts", "length", "position", "flags")
+ROW = np.dtype([(field, np.int64) for field in _FIELDS])
 
 _ZEROS = bytes(16)  # What an unfinished download or a bad sector leaves; no packet of these codecs begins so.
 _NEVER_ZERO = ("h264", "hevc", "av1", "vp8", "vp9", "mpeg4", "mjpeg")
@@ -61,12 +62,12 @@ def scan(file: LocalFile, container: InputContainer) -> Packets:
                     data = memoryview(packet)
                     flags |= DAMAGED * (data[:16] == _ZEROS) | _ENDS_IN_ZERO * (data[-1] == 0)
                 rows[index].extend((_known(pts), _known(dts), length, position, flags))
-                check_frame_count(file.name, len(rows[index]) // len(ROW))
+                check_frame_count(file.name, len(rows[index]) // len(_FIELDS))
     except av.FFmpegError:
         failed = True
 
     def rank(stream: VideoStream) -> tuple[bool, bool, int]:
-        count = len(rows[stream.index]) // len(ROW)  # One packet is a thumbnail, however it is marked.
+        count = len(rows[stream.index]) // len(_FIELDS)  # One packet is a thumbnail, however it is marked.
         return count > 1, bool(stream.disposition & Disposition.default), stream.width * stream.height * count
 
     video = max(candidates, key=rank)
