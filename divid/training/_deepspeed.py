@@ -1,0 +1,34 @@
+"""DeepSpeed's settings: the stages that are tested, and what it needs to run on a CPU."""
+
+import os
+from typing import Any
+
+from .._extras import require
+from ..data._text import read_json
+from ._shipped import find_file
+
+
+def read_deepspeed(name: str, *, on_cpu: bool) -> dict[str, Any]:
+    """The checked settings of a DeepSpeed JSON file."""
+    path = find_file(name, ".json")
+    settings = read_json(path)
+    if not isinstance(settings, dict) or not isinstance(zero := settings.get("zero_optimization", {}), dict):
+        raise ValueError(f"{path}: DeepSpeed's settings must be a JSON object, and so must zero_optimization")
+    if zero.get("stage", 0) not in (0, 1, 2):
+        raise ValueError(
+            f"{path}: ZeRO stage {zero['stage']} is not supported; use stage 2. Stage 3 needs every rank to run the "
+            "same modules equally often, and videos of different lengths do not"
+        )
+    for block in ("optimizer", "scheduler"):
+        if block in settings:
+            raise ValueError(f"{path}: remove {block!r}; the recipe's train section sets it")
+    if on_cpu:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if "RANK" not in os.environ:  # With no launcher, DeepSpeed would look for MPI. Port 0 is any free one.
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        os.environ.update(alone)
+    deepspeed = require("deepspeed", extra="deepspeed", purpose="train.deepspeed")
+    if on_cpu:  # This optional transport would be compiled at the first start, for minutes.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    from_recipe = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    return dict.fromkeys([*from_recipe, "gradient_clipping"], "auto") | {"bf16": {"enabled": "auto"}} | settings

@@ -1,0 +1,22 @@
+"""The recipes and settings that come with Divid."""
+
+from pathlib import Path
+
+from .._files import StrPath
+from ..data._values import choose
+
+# The build copies the repository's train/ into the package.
+_FOLDERS = (Path(__file__).parent / "recipes", Path(__file__).parents[2] / "train")
+
+
+def find_file(name: StrPath, suffix: str) -> Path:
+    """The file at `name`, or else the shipped one of that name, with or without its suffix."""
+    path = Path(name)
+    folder = next(filter(Path.is_dir, _FOLDERS), None)
+    if path.is_file() or path.parent != Path() or folder is None:
+        return path
+    shipped = {file.stem: file for file in sorted(folder.glob(f"*{suffix}"))}
+    try:
+        return shipped[choose(path.name.removesuffix(suffix), shipped, "name")]
+    except ValueError as error:
+        raise FileNotFoundError(f"{name}: no such file, and none that comes with Divid: {error}") from None
