@@ -38,12 +38,17 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def check_new_folder(path: StrPath) -> None:
+    """Refuse a place that holds something already."""
+    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+        raise FileExistsError(f"{path}: already exists; remove it or choose another folder")
+
+
 @contextmanager
 def atomic_folder(path: StrPath) -> Iterator[Path]:
     """Yield a temporary folder to fill; it becomes `path`, which must be absent or empty, if the block succeeds."""
     target = Path(path).absolute()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileExistsError(f"{path}: already exists; remove it or choose another folder")
+    check_new_folder(path)
     partial = _beside(target)
     partial.mkdir()
     try:

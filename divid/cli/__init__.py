@@ -1,5 +1,6 @@
 """The `divid` command. Commands hold no logic, and import what they need only when they run."""
 
+import functools
 import importlib
 import os
 import pkgutil
@@ -27,9 +28,14 @@ def _build() -> typer.Typer:
     return app
 
 
+@functools.cache
+def _warn_once(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
 def main() -> None:
     """Run the command line. Bad input ends with one message and exit status 2."""
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     try:
         _build()(prog_name="divid")
     except (ValueError, OSError, ModuleNotFoundError) as error:

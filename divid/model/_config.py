@@ -1,6 +1,7 @@
 """Everything that defines a Divid model."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -80,6 +81,11 @@ class DividConfig(PreTrainedConfig):
         self.tie_word_embeddings = bool(self.tie_word_embeddings or self.text_config.tie_word_embeddings)
         super().__post_init__(**kwargs)
         self._check()
+
+    @staticmethod
+    def _settings() -> list[str]:
+        inherited = {item.name for item in fields(PreTrainedConfig)}
+        return [item.name for item in fields(DividConfig) if item.name not in inherited]
 
     @property
     def _tower_grid(self) -> int:

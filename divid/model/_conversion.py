@@ -173,7 +173,7 @@ VLMS: dict[str, Callable[[_Parts, StrPath, torch.dtype | str], None]] = {
 
 def check_settings(settings: dict[str, Any]) -> None:
     """Refuse a setting that `DividConfig` would keep without using."""
-    known = [name for name in DividConfig.__annotations__ if name not in ("sub_configs", "keys_to_ignore_at_inference")]
+    known = DividConfig._settings()
     if unknown := sorted(set(settings) - set(known)):
         raise ValueError(f"unknown model setting {unknown[0]!r}; the settings are {', '.join(known)}")
 

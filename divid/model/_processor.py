@@ -176,6 +176,17 @@ class DividProcessor(ProcessorMixin):
         """The voters of one turn."""
         return self._safe(*before, text, self._format.asked if answered else self._format.question_end)
 
+    def _turn(self, question: str, later_turn: bool = False) -> Tokens:
+        """A question that follows the video or, in a later turn, an answer."""
+        tokens = Tokens()
+        tokens.add(self._question(question, *[self._format.next_turn] * later_turn), voting=True)
+        return tokens
+
+    def _question_slice(self, later_turn: bool) -> slice:
+        """The user's own words among a turn's tokens. A space before them may join their first token."""
+        before = self._safe.markup(self._format.next_turn.rstrip(" ")) if later_turn else []
+        return slice(len(before), -len(self._safe.markup(self._format.asked)) or None)
+
     @cached_property
     def _safe(self) -> SafeTokenizer:
         return SafeTokenizer(self.tokenizer)

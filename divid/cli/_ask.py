@@ -1,0 +1,108 @@
+"""`divid ask` and `divid ground`."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ..inference import Answer, Video
+
+VideoPath = Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image, or a folder of frames.")]
+Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-256M.")]
+Frames = Annotated[int | None, typer.Option(min=1, help="How many frames to read; by default the model's number.")]
+Start = Annotated[str | None, typer.Option(help="Look only from here on, in seconds or as 1:05.")]
+End = Annotated[str | None, typer.Option(help="Look only up to here. Times stay those of the whole video.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by default a GPU if there is one.")]
+Cache = Annotated[bool, typer.Option(help="Keep the encoded video on disk for the next question.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result, with its evidence.")]
+Plot = Annotated[Path | None, typer.Option(help="Draw the evidence into this .png or .svg file.")]
+
+
+def _open(
+    path: Path,
+    texts: list[str],
+    plot: Path | None,
+    model: str | None,
+    device: str | None,
+    frames: int | None,
+    window: tuple[str | None, str | None],
+    cache: bool,
+) -> "Video":
+    """Refuse what can be refused at once, before PyTorch and the model take their seconds to load."""
+    from ..data._values import located, to_seconds
+    from ..plots._figure import check_figure_path
+    from ..video import read_frames
+
+    if not all(text.strip() for text in texts):
+        raise ValueError("a question or a query is empty")
+    if plot is not None:
+        check_figure_path(plot)
+    with located("--start and --end"):
+        start, end = (None if time is None else to_seconds(time) for time in window)
+    read_frames(path, 1, size=(16, 16), start=start, end=end)
+    from ..inference import load
+
+    return load(model, device=device).open(path, frames=frames, start=start, end=end, cache=cache)
+
+
+def _finish(video: "Video", answers: "list[Answer]", plot: Path | None) -> None:
+    if any(answer.truncated for answer in answers):
+        warnings.warn("an answer was cut short at its limit of new tokens", stacklevel=1)
+    if plot is not None:
+        from ..plots import plot_evidence
+
+        plot_evidence(video, answers, plot)
+
+
+def register(app: typer.Typer) -> None:
+    """Add the commands."""
+
+    @app.command()
+    def ask(
+        path: VideoPath,
+        questions: Annotated[list[str], typer.Argument(metavar="QUESTION...")],
+        model: Model = None,
+        frames: Frames = None,
+        start: Start = None,
+        end: End = None,
+        max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+        device: Device = None,
+        cache: Cache = True,
+        as_json: AsJson = False,
+        plot: Plot = None,
+    ) -> None:
+        """Answer questions about a video."""
+        video = _open(path, questions, plot, model, device, frames, (start, end), cache)
+        if len(questions) == 1 and not as_json:
+            options = {"max_new_tokens": max_new_tokens}
+            answers = [video.ask(questions[0], stream=lambda text: print(text, end="", flush=True), **options)]
+            print()
+        else:
+            answers = video.ask_many(questions, max_new_tokens=max_new_tokens)
+            for answer in answers:
+                print(json.dumps(answer.to_dict()) if as_json else f"Q: {answer.question}\nA: {answer.text}")
+        _finish(video, answers, plot)
+
+    @app.command()
+    def ground(
+        path: VideoPath,
+        queries: Annotated[list[str], typer.Argument(metavar="QUERY...")],
+        model: Model = None,
+        frames: Frames = None,
+        start: Start = None,
+        end: End = None,
+        device: Device = None,
+        cache: Cache = True,
+        as_json: AsJson = False,
+        plot: Plot = None,
+    ) -> None:
+        """Find when things happen in a video."""
+        video = _open(path, queries, plot, model, device, frames, (start, end), cache)
+        answers = video.ground_many(queries)
+        for answer in answers:
+            found = ", ".join(f"{a:.1f} to {b:.1f} s" for a, b in answer.spans) or f"no span in {answer.text!r}"
+            print(json.dumps(answer.to_dict()) if as_json else f"{answer.question}: {found} (from {answer.source})")
+        _finish(video, answers, plot)

@@ -1,0 +1,79 @@
+"""Generating answers on a cache that holds a video."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import TextStreamer
+
+from ..model import DividForConditionalGeneration, DividProcessor, Evidence
+from ..model._cache import DividCache
+from ..model._tokens import Tokens, pad
+
+
+class Reply(NamedTuple):
+    """One sequence's new tokens, and what the layers chose for its last turn."""
+
+    tokens: list[int]  # with the one that stopped it
+    stopped: bool
+    scores: Tensor  # [layers, frames]
+    keyframes: list[list[int]]
+    gates: Tensor  # [layers with a router, voters]
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, receive: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._receive, self._held, self._begun = receive, "", False
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """White space waits for what follows it, so that the pieces add up to the stripped answer."""
+        text = self._held + text if self._begun else text.lstrip()
+        if shown := text.rstrip():
+            self._receive(shown)
+            self._begun = True
+        self._held = text[len(shown) :]
+
+
+def generate(
+    model: DividForConditionalGeneration,
+    processor: DividProcessor,
+    cache: DividCache,
+    seen: Sequence[int],
+    continuations: Sequence[Tokens],
+    stream: Callable[[str], object] | None = None,
+    **options: Any,
+) -> list[Reply]:
+    """Answer each continuation of the tokens `seen`, for which `cache` holds one conversation each."""
+    if options.get("num_return_sequences", 1) != 1:
+        raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
+    new = pad(continuations, [0] * len(continuations), processor._pad_id)
+    past = torch.tensor(seen).expand(len(continuations), -1)
+    before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
+    inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
+    inputs["input_ids"] = inputs["input_ids"].to(model.device)  # The masks stay on the host, which reads them.
+    options = {"do_sample": False, "pad_token_id": processor._pad_id, **options, "return_dict_in_generate": False}
+    options.setdefault("eos_token_id", model.generation_config.eos_token_id or processor._stop_id)
+    if stream is not None:
+        options["streamer"] = _Streamer(processor.tokenizer, stream)
+    evidence = Evidence()
+    output = model.generate(**inputs, cache=cache, evidence=evidence, **options)
+
+    stops = set(torch.tensor(options["eos_token_id"]).view(-1).tolist())
+    beams = (1 + max(evidence.sequences)) // len(continuations)
+    last_turn = {sequence // beams: turn for turn, sequence in enumerate(evidence.sequences)}
+    replies = []
+    for sequence, tokens in enumerate(output[:, inputs["input_ids"].shape[1] :].tolist()):
+        stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+        replies.append(Reply(tokens[:stop], stop is not None, *choices(evidence, last_turn[sequence])))
+    return replies
+
+
+def choices(evidence: Evidence, turn: int) -> tuple[Tensor, list[list[int]], Tensor]:
+    """One turn's scores, keyframes and gates. They are empty for a model that has no spatial branch."""
+
+    def by_layer(values: dict[int, list[Tensor]]) -> Tensor:
+        return torch.stack([turns[turn].cpu() for turns in values.values()]) if values else torch.empty(0, 0)
+
+    return by_layer(evidence.scores), by_layer(evidence.keyframes).tolist(), by_layer(evidence.spatial_gates)

@@ -1,0 +1,190 @@
+"""A model that is ready to open videos."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._disk_cache import DiskCache, cache_home, digest
+from .._files import StrPath
+from .._progress import progress
+from ..model import DividForConditionalGeneration, DividProcessor
+from ..model._cache import DividCache
+from ..model._loading import load_pretrained
+from ..model._planner import check_length
+from ..model._processor import pixels_of
+from ..model._tokens import pad
+from ..ops._diagnosis import backend_for
+from ..video._fingerprint import fingerprint
+from ..video._types import Source, Times
+from . import _encoded
+from ._encoded import SPARE_ROWS, Encoded, Timeline
+from ._video import Video
+
+_THUMBNAIL_SIDE = 96
+_DEFAULT_CACHE_GB = 10
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class VideoModel:
+    """A model with its processor. `divid.load` makes one; so can you, from a model that you hold already."""
+
+    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor) -> None:
+        self.model, self.processor = model, processor
+        self._lock = threading.RLock()
+
+    @property
+    def backend(self) -> str:
+        """The operators' back end that this model runs on: "cuda", "cpu" or "torch"."""
+        return backend_for(self.model.device, self.model.dtype, self.model.config._head_dim)
+
+    def open(
+        self,
+        source: Source,
+        *,
+        frames: int | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        times: Times | None = None,
+        reader: str = "pyav",
+        system: str | None = None,
+        cache: bool = False,
+    ) -> Video:
+        """Run the tower and the video's rows once, for any number of questions.
+
+        Args:
+            source: Anything that `read_frames` takes, with its `start`, `end`, `times` and `reader`.
+            frames: How many frames to read; by default the model's `num_frames`.
+            system: A system message, which comes before the video.
+            cache: Whether to keep the result on disk, and to look there first.
+        """
+        count = self.processor.num_frames if frames is None else frames
+
+        def encode() -> Encoded:
+            clip = self.processor._read(source, count, start=start, end=end, times=times, reader=reader)
+            return self._encode(pixels_of(clip), _timeline(clip.times.tolist(), clip.duration, start, end), system)
+
+        if not cache:
+            return Video(self, encode())
+        from .. import __version__
+
+        model_hash = self._digest()
+        key = digest(__version__, model_hash, fingerprint(source, times=times), count, start, end, reader, system)
+        disk = DiskCache(cache_home() / "videos", _cache_limit_bytes())
+        with self._running():
+            encoded = disk.get(key, lambda path: _encoded.read(path, self.model, model_hash))
+        if encoded is None:
+            fresh = encoded = encode()
+            disk.put(key, lambda path: _encoded.write(fresh, model_hash, path))
+        return Video(self, encoded)
+
+    def reopen(self, path: StrPath) -> Video:
+        """Read what `Video.save` wrote. It must come from this very model."""
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"{path}: no such file")
+        with self._running():
+            return Video(self, _encoded.read(Path(path), self.model, self._digest()))
+
+    def _open_features(
+        self,
+        tower_features: Tensor,
+        times: Sequence[float],
+        duration: float,
+        start: float | None = None,
+        end: float | None = None,
+        system: str | None = None,
+    ) -> Video:
+        """`open`, for a caller who has the tower's output already."""
+        return Video(
+            self, self._encode(tower_features, _timeline(list(map(float, times)), duration, start, end), system)
+        )
+
+    def _encode(self, frames: Tensor, timeline: Timeline, system: str | None) -> Encoded:
+        """`frames` are pixels, or the tower's features."""
+        prefix = self.processor._prefix(timeline.times, system)
+        check_length(self.model.config, len(prefix.ids) + 1)  # Now, not after minutes in the tower.
+        inputs, cache = pad([prefix], [0], self.processor._pad_id), DividCache(SPARE_ROWS)
+        thumbnails = torch.empty(0, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE, 3, dtype=torch.uint8)
+        with self._running():
+            if frames.ndim == 4:
+                thumbnails = F.interpolate(frames, _THUMBNAIL_SIDE, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+                frames = self.model.tower(frames)
+            with progress("Encoding"):
+                self.model._encode_video(inputs["input_ids"], inputs["video_layout"], frames, cache)
+        return Encoded(timeline=timeline, tokens=prefix.ids, cache=cache, thumbnails=thumbnails)
+
+    def _digest(self) -> str:
+        return _encoded.model_digest(self.model, self.processor)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """One caller at a time, with no gradients and no dropout. A model in training goes back to it afterwards."""
+        with self._lock, torch.inference_mode():
+            training = [module for module in self.model.modules() if module.training]
+            for module in training:
+                module.training = False
+            try:
+                yield
+            finally:
+                for module in training:
+                    module.training = True
+
+
+def load(
+    model: StrPath | None = None,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    **settings: Any,
+) -> VideoModel:
+    """Load a model to ask videos questions.
+
+    Args:
+        model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-256M.
+        device: By default a GPU if there is one.
+        dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
+        settings: Any of `DividConfig`'s, such as `num_keyframes`.
+    """
+    place = _device(device)
+    if dtype is None:
+        native_bf16 = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
+        dtype = torch.bfloat16 if native_bf16 else torch.float32
+    if isinstance(dtype, str) and dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}; choose from {', '.join(_DTYPES)}")
+    with progress("Loading the model"):
+        network, processor = load_pretrained(
+            model, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **settings
+        )
+        return VideoModel(network.to(place).eval(), processor)
+
+
+def _device(given: torch.device | str | None) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if given is None else given)
+    except RuntimeError:
+        raise ValueError(f"device is {given!r}; give one such as cpu, cuda or cuda:1") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {given!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def _timeline(times: list[float], duration: float, start: float | None, end: float | None) -> Timeline:
+    stop = duration if end is None else min(end, duration)
+    return Timeline(times=times, duration=float(duration), start=float(start or 0), end=float(stop))
+
+
+def _cache_limit_bytes() -> int:
+    given = os.environ.get("DIVID_CACHE_GB", str(_DEFAULT_CACHE_GB))
+    try:
+        if 0 <= float(given) < math.inf:
+            return int(float(given) * 1e9)
+    except ValueError:
+        pass
+    raise ValueError(f"DIVID_CACHE_GB is {given!r}; it must be a number of gigabytes")

@@ -1,0 +1,177 @@
+"""An encoded video, and the questions that reuse it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._files import StrPath, atomic_file
+from .._progress import track
+from ..data._spans import parse_spans
+from ..model._messages import check_text
+from ..model._tokens import Tokens
+from . import _encoded
+from ._answer import Answer, word_gates
+from ._encoded import Encoded
+from ._generating import Reply, generate
+from ._grounding import best_span, query_scores
+
+if TYPE_CHECKING:
+    from ._model import VideoModel
+
+Stream = Callable[[str], object]
+
+_MAX_NEW_TOKENS = 256
+_GROUNDING_TOKENS = 96
+_BATCH_SIZE = 16
+
+
+class Video:
+    """A video that the model has read. Every question reads its rows in place; `VideoModel.open` makes one.
+
+    Where a method takes `generation`, that is any option of transformers' `generate`. The default is greedy.
+    """
+
+    def __init__(self, owner: "VideoModel", encoded: Encoded) -> None:
+        self._owner, self._encoded = owner, encoded
+
+    @property
+    def times(self) -> list[float]:
+        """When each frame that the model saw appears, in seconds of the whole video."""
+        return list(self._encoded.timeline.times)
+
+    @property
+    def duration(self) -> float:
+        """The whole video's length in seconds, also where a window of it was opened."""
+        return self._encoded.timeline.duration
+
+    @property
+    def thumbnails(self) -> NDArray[np.uint8]:
+        """The frames that the model saw, small: RGB [frames, height, width, 3]."""
+        return self._encoded.thumbnails.numpy()
+
+    def ask(
+        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+    ) -> Answer:
+        """Answer one question. `stream` is called with each new piece of the text."""
+        return self.chat().ask(question, max_new_tokens=max_new_tokens, stream=stream, **generation)
+
+    def ask_many(
+        self,
+        questions: Sequence[str],
+        *,
+        max_new_tokens: int = _MAX_NEW_TOKENS,
+        batch_size: int = _BATCH_SIZE,
+        **generation: Any,
+    ) -> list[Answer]:
+        """Answer each question by itself, `batch_size` at a time."""
+        questions = _checked(questions, "question")
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
+        model, processor, answers = self._owner.model, self._owner.processor, []
+        for first in track(range(0, len(questions), batch_size), "Answering"):
+            batch = questions[first : first + batch_size]
+            prompts = [processor._turn(question) for question in batch]
+            with self._owner._running():
+                cache, seen = self._encoded.cache.fork([0] * len(batch)), self._encoded.tokens
+                replies = generate(model, processor, cache, seen, prompts, max_new_tokens=max_new_tokens, **generation)
+                del cache  # Frees its rows for the next batch.
+            answers += [self._answer(q, p.ids, reply) for q, p, reply in zip(batch, prompts, replies, strict=True)]
+        return answers
+
+    def ground(self, query: str, **generation: Any) -> Answer:
+        """Find when `query` happens: from the model's text if it was trained to write spans, else from frame scores."""
+        return self.ground_many([query], **generation)[0]
+
+    def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
+        """`ground` for each query, in batches."""
+        queries = _checked(queries, "query")
+        model, processor, timeline = self._owner.model, self._owner.processor, self._encoded.timeline
+        if model.config.writes_timestamps:
+            prompts = [processor.prompts.ask_grounding(query) for query in queries]
+            answers = self.ask_many(prompts, **({"max_new_tokens": _GROUNDING_TOKENS} | generation))
+            return [replace(answer, question=query) for answer, query in zip(answers, queries, strict=True)]
+        answers = []
+        for query, answer in zip(queries, self.ask_many(queries, max_new_tokens=1), strict=True):
+            with self._owner._running():
+                scores = query_scores(model, processor, self._encoded, query).tolist()
+            spans = [best_span(scores, timeline)]
+            text = processor.prompts.answer_grounding(spans)
+            answers.append(replace(answer, text=text, spans=spans, source="scores", truncated=False, scores=scores))
+        return answers
+
+    def chat(self) -> "Chat":
+        """Start a conversation in which each question sees the earlier turns."""
+        return Chat(self)
+
+    def save(self, path: StrPath) -> None:
+        """Write the encoded video to a file for `VideoModel.reopen`."""
+        with self._owner._running(), atomic_file(path) as partial:
+            _encoded.write(self._encoded, self._owner._digest(), partial)
+
+    def _answer(self, question: str, voters: list[int], reply: Reply, later_turn: bool = False) -> Answer:
+        processor, timeline = self._owner.processor, self._encoded.timeline
+        text = processor.tokenizer.decode(reply.tokens, skip_special_tokens=True).strip()
+        spans = parse_spans(text, duration=timeline.end)
+        own = processor._question_slice(later_turn)
+        gates = reply.gates.mean(0)[own].tolist()
+        return Answer(
+            question=question,
+            text=text,
+            spans=[(max(start, timeline.start), end) for start, end in spans if end >= timeline.start],
+            truncated=not reply.stopped,
+            times=self.times,
+            scores=reply.scores.mean(0).tolist(),
+            keyframes=[[timeline.times[frame] for frame in layer] for layer in reply.keyframes],
+            gates=word_gates(processor.tokenizer, voters[own], gates) if gates else [],
+        )
+
+
+class Chat:
+    """A conversation about a video. A turn that fails or is interrupted leaves it as it was.
+
+    Attributes:
+        history: The answers so far, each with its question.
+    """
+
+    def __init__(self, video: Video) -> None:
+        self.history: list[Answer] = []
+        self._video = video
+        self._cache = video._encoded.cache
+        self._seen = video._encoded.tokens  # what the cache holds
+        self._unseen = Tokens()  # what arrives with the next question
+
+    def ask(
+        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+    ) -> Answer:
+        """The next turn. The arguments are those of `Video.ask`."""
+        owner, later_turn = self._video._owner, bool(self.history)
+        processor = owner.processor
+        turn = processor._turn(_checked([question], "question")[0], later_turn)
+        new = Tokens(ids=self._unseen.ids + turn.ids, voters=self._unseen.voters + turn.voters)
+        new.labels = self._unseen.labels + turn.labels
+        with owner._running():
+            cache = self._cache.fork()
+            options = {"max_new_tokens": max_new_tokens, **generation}
+            (reply,) = generate(owner.model, processor, cache, self._seen, [new], stream, **options)
+        answer = self._video._answer(question, turn.ids, reply, later_turn)
+
+        new.add(reply.tokens + ([] if reply.stopped else processor._safe(processor._format.answer_end)))
+        if len(cache.conversations) == 1:  # After a beam search the cache is not the winner's, so the turn runs again.
+            used = cache.columns - len(self._seen)
+            self._cache, self._seen = cache, self._seen + new.ids[:used]
+            new = Tokens(ids=new.ids[used:], voters=new.voters[used:], labels=new.labels[used:])
+        self._unseen = new
+        self.history.append(answer)
+        return answer
+
+
+def _checked(texts: Sequence[str], name: str) -> list[str]:
+    if isinstance(texts, str):
+        raise TypeError(f"give a list of texts, not the one {name} {texts!r}")
+    checked = [check_text(text, f"the {name}") for text in texts]
+    if not all(text.strip() for text in checked):
+        raise ValueError(f"the {name} is empty")
+    return checked
