@@ -40,8 +40,8 @@ DIVID_KERNEL attend_to_split(const Arguments args) {
       if (!task.warp_has_queries()) continue;
 
       Accumulator<kTileRows> weights = multiply_transposed(queries, stages[stage].k);
-      task.scale_and_mask(weights, in.shape.scale * kLog2E, first);
-      softmax.update(weights);
+      task.mask(weights, first);
+      softmax.update(weights, log2_scale(in.shape));
       out.for_each([&](float& x, int half, int) { x *= softmax.decay[half]; });
       add_product(out, weights, stages[stage].v);
     }

@@ -1,6 +1,7 @@
 // dual_attention, backward. With two coefficients a row and region, the two gated branches have the gradients of one
 // plain attention. The queries' gradient and the keys' come from separate kernels, each of which owns what it writes:
 // that costs two more matrix products than atomic additions would, and makes reruns bit-identical.
+#include "key_tile.cuh"
 #include "softmax.cuh"
 #include "splits.cuh"
 
@@ -108,11 +109,11 @@ DIVID_KERNEL differentiate_queries(const Arguments args) {
       if (first + kTileRows < task.keys.stop) stages[stage ^ 1].start_copy(heads, first + kTileRows, task.keys.stop);
       if (!task.warp_has_queries()) continue;
 
-      Accumulator<kTileRows> logits = multiply_transposed(queries, stages[stage].k);
-      task.scale_and_mask(logits, in.shape.scale * kLog2E, first);
+      Accumulator<kTileRows> products = multiply_transposed(queries, stages[stage].k);
+      task.mask(products, first);
       Accumulator<kTileRows> logit_grad = multiply_transposed(out_grad, stages[stage].v);
       logit_grad.for_each([&](float& x, int half, int offset) {
-        x = fast_exp2(logits(half, offset) - own[half].lse) * (x - own[half].delta);
+        x = fast_exp2(products(half, offset) * log2_scale(in.shape) - own[half].lse) * (x - own[half].delta);
       });
       add_product(q_grad, logit_grad, stages[stage].k);
     }
@@ -148,21 +149,22 @@ struct QueryTiles {
   // At head_dim 128, twice as many rows would leave neither the registers nor the memory for a second block.
   static constexpr int kRows = 4096 / kDim;
   Tile<T, kRows, kDim> q, out_grad;
-  Coefficients coefficients[kRows];
+  Vector<Coefficients, 2> coefficients[kRows / 2][2];  // [pair of rows][for a key of one branch, or of both]
 
   // Rows past the last are all zeros, so they add nothing to any gradient and need no mask.
-  DIVID_DEVICE void start_copy(const Arguments& args, const FoldedQueries& queries, const Coefficients* all,
+  DIVID_DEVICE void start_copy(const Arguments& args, const FoldedQueries& queries, Region branch, int kv_head,
                                int first) {
     q.start_copy(queries.source<T>(args.params.in.q, first));
     out_grad.start_copy(queries.source<T>(args.params.out_grad, first));
-    const int row = thread_index();
-    if (row < kRows) copy_async(&coefficients[row], all + first + row, first + row < queries.rows);
+    const unsigned pair = thread_index() / 4, of_both = thread_index() / 2 % 2, member = thread_index() % 2;
+    const int row = first + 2 * pair + member;
+    const Coefficients* all = args.coefficients_of(of_both ? kText : branch, kv_head, queries.first_query);
+    if (pair < kRows / 2) copy_async(&coefficients[pair][of_both].at[member], all + row, row < queries.rows);
   }
 
   // Those of the row that is column `own_column() + offset` of a product with this tile. One load serves two columns.
-  DIVID_DEVICE Coefficients coefficients_at(int offset) const {
-    const auto* pairs = reinterpret_cast<const Vector<Coefficients, 2>*>(coefficients);
-    return load_shared(pairs + own_column() / 2 + offset / 2).at[offset % 2];
+  DIVID_DEVICE Coefficients coefficients_at(int offset, bool of_both) const {
+    return load_shared(&coefficients[own_column() / 2 + offset / 2][of_both]).at[offset % 2];
   }
 };
 
@@ -172,91 +174,62 @@ struct KeyGradientStorage {
   QueryTiles<T, kDim> stages[2];
 };
 
-// A tile of rows of k and v, or of key_k and key_v, whatever segments and regions they belong to.
-struct KeyTile {
-  Range rows;
-  bool keyframes;
-
-  DIVID_DEVICE Range rows_in(const Segment& segment, Region region) const {
-    return (region == kKeys) == keyframes ? rows.overlap(rows_of(segment, region)) : Range::nothing();
-  }
-
-  struct Users {
-    Range segments;  // No segment outside these reads the tile.
-    uint64_t rows;   // One bit for each row that some segment reads.
-  };
-
-  DIVID_DEVICE Users find_users(const Layout& layout) const {
-    Users users{Range::nothing(), 0};
-    for (int index = lane_index(); index < layout.segments; index += kLanes) {
-      const Segment segment = load_global(layout.table + index);
-#pragma unroll
-      for (int region = 0; region < kRegions; ++region) {
-        const Range used = rows_in(segment, static_cast<Region>(region));
-        if (used.empty()) continue;
-        users.segments = users.segments.hull({index, index + 1});
-        users.rows |= ~uint64_t{0} >> (kTileRows - (used.stop - used.start)) << (used.start - rows.start);
-      }
-    }
-    return {hull_lanes(users.segments), reduce_lanes(users.rows, 1, kLanes, [](auto a, auto b) { return a | b; })};
-  }
-};
-
 // A block keeps one KeyTile of one head, and walks through the queries of every segment that reads it. Its products
 // are the transposes of those above: a row is a key, and a column a query.
 template <class T, int kDim>
 DIVID_KERNEL differentiate_keys(const Arguments args) {
   constexpr int kStep = QueryTiles<T, kDim>::kRows;
+  constexpr unsigned kPasses = KeyTile::kPasses;
   const DualAttentionBackwardParams& params = args.params;
   const DualAttentionInputs& in = params.in;
   BlockCoordinates block;
   const int kv_head = block.take(in.shape.kv_heads);
   const bool keyframes = block.rest() >= args.k_tiles;
-  const int first_key = (block.rest() - (keyframes ? args.k_tiles : 0)) * kTileRows;
-  const KeyTile tile{{first_key, first_key + kTileRows}, keyframes};
-  const KeyTile::Users users = tile.find_users(in.layout);
+  const KeyTile tile{(block.rest() - (keyframes ? args.k_tiles : 0)) * kTileRows, keyframes};
+  const KeyTile::Readers readers = tile.find_readers(in.layout);
 
   Accumulator<kDim> k_grad, v_grad;
-  if (users.rows != 0) {
+  if (readers.rows != 0) {
     auto& shared = shared_memory<KeyGradientStorage<T, kDim>>();
     const KeyValueHeads<T> heads(in, keyframes, kv_head);
-    shared.keys.k.start_copy(heads.k.chosen_rows(first_key, users.rows));
-    shared.keys.v.start_copy(heads.v.chosen_rows(first_key, users.rows));
+    shared.keys.k.start_copy(heads.k.chosen_rows(tile.first, readers.rows));
+    shared.keys.v.start_copy(heads.v.chosen_rows(tile.first, readers.rows));
     wait_for_copies();
-    sync_threads();  // The keys and values have landed.
-    const Operand<T, kDim> keys(shared.keys.k);
-    const SharedOperand<T, kDim> values{shared.keys.v};
+    sync_threads();                                  // The keys and values have landed.
+    const Operand<T, kDim, 64> keys(shared.keys.k);  // The two gradients leave no registers for more.
+    const Operand<T, kDim, 0> values(shared.keys.v);
 
-    // A visit is one region of one segment. The stages keep alternating from one visit to the next.
-    int stage = 0;
-    const auto segment_of = [&](unsigned visit) { return load_global(in.layout.table + visit / kRegions); };
-    const auto region_of = [](unsigned visit) { return static_cast<Region>(visit % kRegions); };
-    const auto reads_tile = [&](int visit) { return !tile.rows_in(segment_of(visit), region_of(visit)).empty(); };
-    const Range visits{users.segments.start * kRegions, users.segments.stop * kRegions};
-    for_each_match(visits, reads_tile, [&](int visit) {
-      const Segment segment = segment_of(visit);
-      const Region region = region_of(visit);
-      const Range used = tile.rows_in(segment, region);
+    int stage = 0;  // It keeps alternating from one visit to the next, so a visit's first copy needs no barrier.
+    const auto segment_of = [&](int index) { return load_global(in.layout.table + index / kPasses); };
+    const auto visit_of = [&](int index) { return tile.visit(segment_of(index), index % kPasses); };
+    const auto has_rows = [&](int index) { return !visit_of(index).empty(); };
+    const Range indices{readers.segments.start * KeyTile::kPasses, readers.segments.stop * KeyTile::kPasses};
+    for_each_match(indices, has_rows, [&](int index) {
+      const Segment segment = segment_of(index);
+      const Visit visit = visit_of(index);
       const FoldedQueries queries(segment, segment.queries, args.grid.group, kv_head);
-      const Coefficients* coefficients = args.coefficients_of(region, kv_head, segment.query_start);
-      const int first_to_see[2] = {queries.first_to_see(first_key + own_row(0), region, used) - own_column(),
-                                   queries.first_to_see(first_key + own_row(1), region, used) - own_column()};
-      const int first_row = queries.first_to_see(used.start, region, used);
-      shared.stages[stage].start_copy(args, queries, coefficients, first_row);
+      const int key[2] = {tile.first + own_row(0), tile.first + own_row(1)};
+      const bool of_both[2] = {!visit.branch.contains(key[0]), !visit.branch.contains(key[1])};
+      const int first_to_see[2] = {visit.first_to_see(key[0], queries) - own_column(),
+                                   visit.first_to_see(key[1], queries) - own_column()};
+      const auto start_copy = [&](int target, int first) {
+        shared.stages[target].start_copy(args, queries, keyframes ? kKeys : kVideo, kv_head, first);
+      };
+      const int first_row = visit.first_to_see_any(queries);
+      start_copy(stage, first_row);
 
 #pragma unroll 1
       for (int first = first_row; first < queries.rows; first += kStep, stage ^= 1) {
         wait_for_copies();
         sync_threads();  // This stage has landed, and every warp is done with the other.
-        if (first + kStep < queries.rows)
-          shared.stages[stage ^ 1].start_copy(args, queries, coefficients, first + kStep);
+        if (first + kStep < queries.rows) start_copy(stage ^ 1, first + kStep);
         const QueryTiles<T, kDim>& current = shared.stages[stage];
 
         Accumulator<kStep> weights = multiply_transposed(keys, current.q);
         Accumulator<kStep> logit_grad = multiply_transposed(values, current.out_grad);
         weights.for_each([&](float& x, int half, int offset) {
-          const Coefficients own = current.coefficients_at(offset);
-          const float logit = x * (in.shape.scale * kLog2E) - own.lse;
+          const Coefficients own = current.coefficients_at(offset, of_both[half]);
+          const float logit = x * log2_scale(in.shape) - own.lse;
           x = fast_exp2(offset >= first_to_see[half] - first ? logit : -kInfinity);
           logit_grad(half, offset) = x * (logit_grad(half, offset) - own.delta);
         });
@@ -270,7 +243,7 @@ DIVID_KERNEL differentiate_keys(const Arguments args) {
   T* v_target = static_cast<T*>(keyframes ? params.key_v_grad : params.v_grad);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int64_t row = first_key + own_row(half), offset = (row * in.shape.kv_heads + kv_head) * kDim;
+    const int64_t row = tile.first + own_row(half), offset = (row * in.shape.kv_heads + kv_head) * kDim;
     const bool exists = row < (keyframes ? in.key_k.rows : in.k.rows);
     k_grad.store_row_if(exists, half, k_target + offset, in.shape.scale);
     v_grad.store_row_if(exists, half, v_target + offset, 1.f);
@@ -281,7 +254,7 @@ int tiles_of(const Heads& tensor) { return ceil_div(checked_index("the number of
 
 Arguments plan(const DualAttentionBackwardParams& params, int multiprocessors, Workspace& workspace) {
   const DualAttentionInputs& in = params.in;
-  checked_index("segments x regions", product({in.layout.segments, kRegions}));
+  checked_index("segments x passes", product({in.layout.segments, KeyTile::kPasses}));
   const SplitGrid grid = SplitGrid::for_attention(in.layout, in.shape, multiprocessors);
   const int64_t rows = int64_t{in.layout.total_queries} * in.shape.heads;
   auto* coefficients = workspace.take<Coefficients>({kText + 1, rows});

@@ -50,9 +50,9 @@ DIVID_KERNEL sum_split(const Arguments args) {
       if (first + kTileRows < task.keys.stop) stages[stage ^ 1].start_copy(k.rows(first + kTileRows, task.keys.stop));
       if (!task.warp_has_queries()) continue;
 
-      Accumulator<kTileRows> logits = multiply_transposed(voters, stages[stage]);
-      task.scale_and_mask(logits, params.shape.scale * kLog2E, first);
-      softmax.update(logits);
+      Accumulator<kTileRows> products = multiply_transposed(voters, stages[stage]);
+      task.mask(products, first);
+      softmax.update(products, log2_scale(params.shape));
     }
   }
 
@@ -139,9 +139,12 @@ DIVID_KERNEL weigh_keys(const Arguments args) {
     wait_for_copies();
     sync_threads();  // The keys have landed, in the stage that is not yet in use.
     const Operand<T, kDim> keys(stages[1].q);
-    const Region region = args.key_tiles.region(tile);
-    const int first_to_see[2] = {voters.first_to_see(rows.start + own_row(0), region, rows) - own_column(),
-                                 voters.first_to_see(rows.start + own_row(1), region, rows) - own_column()};
+    // Rows past the end of `rows` need no mask, for nothing reads their mass.
+    const bool causal = args.key_tiles.region(tile) == kText;
+    const auto first_voter = [&](int half) {
+      return causal ? voters.first_to_see_text(lesser(rows.start + own_row(half), rows.stop - 1)) : 0;
+    };
+    const int first_to_see[2] = {first_voter(0) - own_column(), first_voter(1) - own_column()};
 
 #pragma unroll 1
     for (int first = first_row, stage = 0; first < voters.rows; first += step, stage ^= 1) {
@@ -150,7 +153,7 @@ DIVID_KERNEL weigh_keys(const Arguments args) {
       if (first + step < voters.rows) stages[stage ^ 1].fetch(args, voters, split_lse, first + step);
 
       multiply_transposed(keys, stages[stage].q).for_each([&](float x, int half, int offset) {
-        const float logit = x * (params.shape.scale * kLog2E) - stages[stage].lse_at(offset);
+        const float logit = x * log2_scale(params.shape) - stages[stage].lse_at(offset);
         mass[half] += fast_exp2(offset >= first_to_see[half] - first ? logit : -kInfinity);
       });
     }

@@ -53,39 +53,27 @@ struct Accumulator {
   }
 };
 
-// The left operand of a product, in registers.
-template <class T, int kColumns>
-struct Operand {
-  Fragment squares[kColumns / 16];
-
-  DIVID_DEVICE explicit Operand(const Tile<T, kTileRows, kColumns>& tile) {
+// The warp's rows of a tile as the left operand of products. The first kHeld columns stay in registers. A kernel that
+// is short of those reads the others from the tile at each use.
+template <class T, int kDim, int kHeld = kDim>
+class Operand {
+ public:
+  DIVID_DEVICE explicit Operand(const Tile<T, kTileRows, kDim>& tile) : tile_(tile) {
 #pragma unroll
-    for (int j = 0; j < kColumns / 16; ++j) squares[j] = tile.left_operand(warp_index(), j);
+    for (int j = 0; j < kHeld / 16; ++j) held_[j] = tile.left_operand(warp_index(), j);
   }
 
-  // A product's layout is already that of an operand, so no value leaves its lane.
-  DIVID_DEVICE explicit Operand(const Accumulator<kColumns>& values) {
-#pragma unroll
-    for (int n = 0; n < kColumns / 8; ++n) {
-      squares[n / 2].at[n % 2 * 2] = pack<T>(values.at[n][0], values.at[n][1]);
-      squares[n / 2].at[n % 2 * 2 + 1] = pack<T>(values.at[n][2], values.at[n][3]);
-    }
-  }
+  DIVID_DEVICE Fragment square(int j) const { return j < kHeld / 16 ? held_[j] : tile_.left_operand(warp_index(), j); }
 
-  DIVID_DEVICE Fragment square(int j) const { return squares[j]; }
-};
-
-// The left operand of a product, read from shared memory at each use, for a kernel that is short of registers.
-template <class T, int kColumns>
-struct SharedOperand {
-  const Tile<T, kTileRows, kColumns>& tile;
-
-  DIVID_DEVICE Fragment square(int j) const { return tile.left_operand(warp_index(), j); }
+ private:
+  const Tile<T, kTileRows, kDim>& tile_;
+  Fragment held_[kDim / 16];
 };
 
 // left rightᵀ
-template <class Left, class T, int kRows, int kDim>
-DIVID_DEVICE Accumulator<kRows> multiply_transposed(const Left& left, const Tile<T, kRows, kDim>& right) {
+template <class T, int kRows, int kDim, int kHeld>
+DIVID_DEVICE Accumulator<kRows> multiply_transposed(const Operand<T, kDim, kHeld>& left,
+                                                    const Tile<T, kRows, kDim>& right) {
   Accumulator<kRows> product;
 #pragma unroll
   for (int j = 0; j < kDim / 16; ++j) {
@@ -104,14 +92,17 @@ DIVID_DEVICE Accumulator<kRows> multiply_transposed(const Left& left, const Tile
 template <class T, int kRows, int kDim>
 DIVID_DEVICE void add_product(Accumulator<kDim>& sum, const Accumulator<kRows>& left,
                               const Tile<T, kRows, kDim>& right) {
-  const Operand<T, kRows> rounded(left);
 #pragma unroll
   for (int i = 0; i < kRows / 16; ++i) {
+    // Two 16 x 8 products side by side already have the layout of a left operand, so no value leaves its lane.
+    const float *low = left.at[2 * i], *high = left.at[2 * i + 1];
+    const Fragment a{
+        {pack<T>(low[0], low[1]), pack<T>(low[2], low[3]), pack<T>(high[0], high[1]), pack<T>(high[2], high[3])}};
 #pragma unroll
     for (int j = 0; j < kDim / 16; ++j) {
       const Fragment b = right.right_operand(i, j);
-      mma<T>(sum.at[2 * j], rounded.square(i), b.at[0], b.at[1]);
-      mma<T>(sum.at[2 * j + 1], rounded.square(i), b.at[2], b.at[3]);
+      mma<T>(sum.at[2 * j], a, b.at[0], b.at[1]);
+      mma<T>(sum.at[2 * j + 1], a, b.at[2], b.at[3]);
     }
   }
 }

@@ -87,7 +87,13 @@ DIVID_DEVICE T load_global(const T* source) {
 
 template <class T>
 DIVID_DEVICE void store_global(T* target, const T& value) {
-  *reinterpret_cast<Bits<T>*>(target) = bit_cast<Bits<T>>(value);
+  // Written out, because the compiler splits some predicated stores of a built-in vector too.
+  if constexpr (std::is_same_v<Bits<T>, uint2>) {
+    const uint2 bits = bit_cast<uint2>(value);
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(bits.x), "r"(bits.y) : "memory");
+  } else {
+    *reinterpret_cast<Bits<T>*>(target) = bit_cast<Bits<T>>(value);
+  }
 }
 
 // The block's shared memory, whose size `launch` was given.

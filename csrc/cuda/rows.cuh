@@ -83,11 +83,8 @@ struct FoldedQueries {
   // A row sees the text before this row of k.
   DIVID_DEVICE int horizon(int row) const { return first_position + 1 + unsigned(lesser(row, rows - 1)) / group; }
 
-  // The first row that sees `key`, one of the `region`'s rows or not. All later rows see it too.
-  DIVID_DEVICE int first_to_see(int key, Region region, Range region_rows) const {
-    if (!region_rows.contains(key)) return kMaxInt;
-    return region == kText ? greater(key - first_position, 0) * group : 0;
-  }
+  // The first row that sees `key`, a row of the text. All later rows see it too.
+  DIVID_DEVICE int first_to_see_text(int key) const { return greater(key - first_position, 0) * group; }
 
   // For Tile::start_copy: the rows from `first` on of q, or of a tensor like it.
   template <class T>

@@ -1,9 +1,13 @@
 // Softmax over keys, a tile at a time, and over the router's two logits. All logarithms have base 2.
 #pragma once
 
+#include "../params.h"
 #include "matmul.cuh"
 
 namespace divid::gpu {
+
+// Turns a product of q and k into a logit. It is positive, so that it keeps a row's maximum and a mask's -inf.
+DIVID_DEVICE float log2_scale(const AttentionShape& shape) { return fmaxf(shape.scale * kLog2E, 0x1p-126f); }
 
 // What to subtract before exp2. With no key seen the maximum is -inf, and -inf - -inf would be NaN.
 DIVID_DEVICE float shift_for(float maximum) { return maximum == -kInfinity ? 0.f : maximum; }
@@ -14,20 +18,20 @@ struct OnlineSoftmax {
   float sum[2] = {};  // of this lane's columns only, until `finish`
   float decay[2];     // how much the last update shrank the earlier weights
 
-  // Turns logits into weights that are not yet normalised.
-  DIVID_DEVICE void update(Accumulator<kTileRows>& logits) {
-    float highest[2] = {maximum[0], maximum[1]}, shift[2];
-    logits.for_each([&](float x, int half, int) { highest[half] = fmaxf(highest[half], x); });
+  // Turns products into weights that are not yet normalised.
+  DIVID_DEVICE void update(Accumulator<kTileRows>& products, float scale) {
+    float highest[2] = {-kInfinity, -kInfinity}, shift[2];
+    products.for_each([&](float x, int half, int) { highest[half] = fmaxf(highest[half], x); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      highest[half] = max_lanes(highest[half], 1, kQuad);
+      highest[half] = fmaxf(maximum[half], scale * max_lanes(highest[half], 1, kQuad));
       shift[half] = shift_for(highest[half]);
       decay[half] = fast_exp2(maximum[half] - shift[half]);
       maximum[half] = highest[half];
       sum[half] *= decay[half];
     }
-    logits.for_each([&](float& x, int half, int) {
-      x = fast_exp2(x - shift[half]);
+    products.for_each([&](float& x, int half, int) {
+      x = fast_exp2(x * scale - shift[half]);
       sum[half] += x;
     });
   }

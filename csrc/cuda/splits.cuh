@@ -130,9 +130,8 @@ class SplitTask {
   DIVID_DEVICE int row(int half) const { return first_row + own_row(half); }
   DIVID_DEVICE bool has_row(int half) const { return row(half) < queries.rows; }
 
-  // Turns products with the tile of keys from `first` on into logits, which are -inf where a row must not look.
-  DIVID_DEVICE void scale_and_mask(Accumulator<kTileRows>& products, float scale, int first) const {
-    products.for_each([&](float& x, int, int) { x *= scale; });
+  // Of the products with the tile of keys from `first` on, sets to -inf those at which a row must not look.
+  DIVID_DEVICE void mask(Accumulator<kTileRows>& products, int first) const {
     if (first + kTileRows <= stop_for_all_) return;
     const int stop[2] = {stop_[0] - first - own_column(), stop_[1] - first - own_column()};
     products.for_each([&](float& x, int half, int offset) { x = offset < stop[half] ? x : -kInfinity; });

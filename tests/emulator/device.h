@@ -11,10 +11,14 @@ namespace divid::emulator {
 
 // What the host sees
 
+constexpr int kSurveyedBlocks = 128;
+
 struct Options {
-  bool reverse = false;    // Run blocks, warps and lanes from last to first.
-  bool count = false;      // Count bank conflicts and sectors, which is slow.
-  bool survey = false;     // End each block at its first mma: a quick count of working blocks, with no valid results.
+  bool reverse = false;  // Run blocks, warps and lanes from last to first.
+  bool count = false;    // Count bank conflicts and sectors, which is slow.
+  // Only count working blocks, quickly, with no valid results: a block ends at its first mma, and a launch without any
+  // once kSurveyedBlocks have stored something.
+  bool survey = false;
   bool allow_nan = false;  // Let NaN into an mma.
 };
 

@@ -21,9 +21,10 @@ void run(const Params& params, const Launch& launch) {
   const int64_t bytes = workspace_bytes<Cuda>(params, launch.workers);
   emulator::buffers = emulator::buffers_of(params);
   emulator::buffers.push_back({launch.workspace, bytes, true, true});
+  // What a kernel fails to write must not look right by chance. A survey writes little, and does not look.
   for (const emulator::Buffer& buffer : emulator::buffers) {
-    // What a kernel fails to write must not look right by chance.
-    if (buffer.writable && buffer.bytes > 0) std::memset(const_cast<void*>(buffer.start), 0xff, buffer.bytes);
+    const bool spoil = buffer.writable && buffer.bytes > 0 && !emulator::options.survey;
+    if (spoil) std::memset(const_cast<void*>(buffer.start), 0xff, buffer.bytes);
   }
   run<Cuda>(params, launch);
 }

@@ -129,6 +129,7 @@ void launch(const char* name, unsigned blocks, int shared_bytes, const std::func
     run_block(record);
     record.blocks_with_mma += block_has_mma;
     record.blocks_with_store += block_has_stored();
+    if (options.survey && record.blocks_with_mma == 0 && record.blocks_with_store == kSurveyedBlocks) return;
   }
 }
 
