@@ -3,9 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from ..model import DividProcessor
 
 data = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert, check and describe training data.")
 
@@ -55,11 +58,7 @@ def check(
     """List every bad row, video, span and id, each with its line."""
     from ..data._check import check_samples
 
-    processor = None
-    if model is not None:
-        from ..model import DividProcessor
-
-        processor = DividProcessor.from_pretrained(model)
+    processor = None if model is None else _processor(model)
     count, problems = check_samples(
         file, root, processor=processor, max_length=max_length, frames=frames, workers=workers
     )
@@ -80,6 +79,16 @@ def stats(file: _File, as_json: _AsJson = False) -> None:
 
     figures = sample_stats(read_samples(file))
     print(json.dumps(figures) if as_json else "\n".join(f"{name:<24}{_show(value)}" for name, value in figures.items()))
+
+
+def _processor(model: str) -> "DividProcessor":
+    from ..model import DividConfig, DividProcessor
+    from ..model._checkpoints import model_type
+    from ..model._loading import load_pretrained
+
+    # A VLM has a processor of ours only once it is converted; a Divid model's weights need not be read.
+    is_divid = model_type(model) == DividConfig.model_type
+    return DividProcessor.from_pretrained(model) if is_divid else load_pretrained(model)[1]
 
 
 def _show(value: Any) -> str:

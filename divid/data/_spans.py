@@ -36,6 +36,10 @@ _TO = r"(?:to|until|till|til|through|thru|up to|up until|[-~]{1,3}>?|→|=>|\.\.
 _PAIR_COMMA = re.compile(r"([\[(] ?-?[\d.:]{1,30}),(?=-?[\d.:]{1,30} ?s?[,\])])")
 _LIST_COMMA = re.compile(rf"({_TO} ?[\d.:]{{1,30}}),(?=[\d.:]{{1,30}} ?s? ?{_TO} ?\d)")
 _MARKUP = re.compile(r"<(?=start|end)|</?\|?[a-z_]{1,20}\|?>|[*`$\"'“”]|<(?=\d)|(?<=[\ds])>")
+_TOKEN_PAIR = re.compile(r"<([\d.]{1,20})> ?<([\d.]{1,20})>")
+_OF_THE_VIDEO = r"(?: of the (?:video|clip))?"
+_FROM_THE_START = re.compile(rf"from the (?:very )?(?:start|beginning){_OF_THE_VIDEO}(?= {_TO} )")
+_TO_THE_END = re.compile(rf"\b(?:to|until|till) the (?:very )?end{_OF_THE_VIDEO}(?! ?[a-z\d])")
 _DASHES = dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-") | {0x301C: "~"}
 
 _HEDGE = r"(?:(?:about|around|approximately|approx\.?|roughly|the|time|timestamp|t ?=|第) ?){0,3}"
@@ -106,7 +110,7 @@ def parse_spans(text: str, duration: float | None = None) -> list[Span]:
     if duration is not None and not duration >= 0:
         raise ValueError(f"duration must be zero or more seconds, or None, not {duration!r}")
     last = math.inf if duration is None else float(duration)
-    spans = next(filter(None, map(_find_spans, final_parts(text))), [])
+    spans = next(filter(None, (_find_spans(_normalise(part, duration)) for part in final_parts(text))), [])
     return [(min(max(0.0, min(span)), last), min(max(0.0, *span), last)) for span in spans]
 
 
@@ -118,7 +122,6 @@ def final_parts(text: str) -> list[str]:
 
 
 def _find_spans(text: str) -> list[Span]:
-    text = _normalise(text)
     found: list[_Found] = []
     times = [time for time in _times(text) if time.unit_s or not _COUNTED.match(text, time.end)]
     index = 0
@@ -140,9 +143,13 @@ def _find_spans(text: str) -> list[Span]:
     return [pair.span for pairs in lists if any(pair.evidence == needed for pair in pairs) for pair in pairs]
 
 
-def _normalise(text: str) -> str:
-    text = _MARKUP.sub(" ", unicodedata.normalize("NFKC", text).lower().translate(_DASHES))
+def _normalise(text: str, duration: float | None) -> str:
+    text = unicodedata.normalize("NFKC", text).lower().translate(_DASHES)
+    text = _MARKUP.sub(" ", _TOKEN_PAIR.sub(r"\1 s to \2 s", text))
     text = "\n".join(filter(None, (" ".join(line.split()) for line in text.splitlines())))
+    text = _FROM_THE_START.sub("from 0 s", text)
+    if duration is not None:
+        text = _TO_THE_END.sub(f"to {duration:.9f} s", text)
     # What commas are left between digits belong to a number: "1,200", "12,5".
     text = _LIST_COMMA.sub(r"\1, ", _PAIR_COMMA.sub(r"\1, ", text))
     return _GLUED_UNITS.sub(" ", text)
@@ -204,6 +211,8 @@ def _pair(text: str, first: _Time, second: _Time) -> _Found | None:
         evidence = _Evidence.SURE
     elif _LASTS.search(between) and (first.unit_s is not None or _START.search(before)):
         evidence, end = _Evidence.SURE, round(start + end, 9)
+    elif between.strip() == "|" and units == 2:  # Two cells of a table.
+        evidence = _Evidence.SURE
     elif _COMMA.fullmatch(between) and first.begin == 0 and after in ("", "."):
         evidence = _Evidence.LIKELY
     else:

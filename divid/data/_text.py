@@ -25,6 +25,7 @@ _MARKS = [  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"PAR1": "Parquet"}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joining files leaves their byte order marks in the middle.
 _HEADER_WITHIN_LINES = 20
+_MAX_BROKEN_ROWS = 200  # `json` rereads the file to place each error, and this many means another format.
 
 
 def stop(error: ValueError) -> None:
@@ -68,7 +69,7 @@ def read_rows(path: StrPath, on_error: OnError = stop) -> Iterator[tuple[int, Ro
 
     A broken row of JSON Lines goes to `on_error`, and reading goes on with the next. A broken array always raises.
     """
-    json_file = _JsonFile(path)
+    json_file, broken = _JsonFile(path), 0
     while not json_file.at_end():
         if json_file.take("["):
             while not json_file.take("]"):
@@ -77,6 +78,8 @@ def read_rows(path: StrPath, on_error: OnError = stop) -> Iterator[tuple[int, Ro
         try:
             row = json_file.row()
         except ValueError as error:
+            if (broken := broken + 1) > _MAX_BROKEN_ROWS:
+                raise ValueError(f"{error}; giving up after {_MAX_BROKEN_ROWS} such rows") from None
             on_error(error)
             json_file.skip_row()
         else:
@@ -252,8 +255,8 @@ class _JsonFile:
         return self.line, self.value()
 
     def skip_row(self) -> None:
-        """Go to the next line that opens an object."""
-        following = self.text.find("\n{", self.position)
+        """Go to the next line or, from a row that is spread over lines, to the next one that opens an object."""
+        following = self.text.find("\n{" if self.text.startswith("{\n", self.position) else "\n", self.position)
         self._move_past(len(self.text) if following < 0 else following)
 
     def keys(self) -> Iterator[tuple[int, str]]:

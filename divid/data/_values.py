@@ -37,10 +37,11 @@ def to_seconds(value: Any) -> float:
             value = clock_seconds(clock[0])
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise ValueError(f"{value!r:.60} is not a time; write seconds as 65.5, or 1:05.5")
-    if not abs(value) <= MAX_SECONDS:
-        shown = "NaN" if isinstance(value, float) and math.isnan(value) else f"{value!r:.60}"
+    seconds = math.inf if isinstance(value, int) and abs(value) > MAX_SECONDS else float(value)  # No overflow.
+    if not abs(seconds) <= MAX_SECONDS:
+        shown = "NaN" if math.isnan(seconds) else f"{value!r:.60}"
         raise ValueError(f"{shown} is not a time; give a finite number of seconds, at most {MAX_SECONDS:,.0f}")
-    return float(value)
+    return seconds
 
 
 def clock_seconds(clock: str) -> float:

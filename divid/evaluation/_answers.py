@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections.abc import Sequence
 
 from ..data._spans import final_parts, parse_spans
@@ -21,7 +22,7 @@ _HEDGED = re.compile(r"[)\]]? ?(?:or|and|/|,) ?\(?[A-Z](?:[).,]|$| or )", re.MUL
 
 def normalise(answer: str) -> str:
     """An answer without its capitals, its extra spaces and its closing punctuation."""
-    return " ".join(answer.casefold().split()).rstrip(".!")
+    return " ".join(unicodedata.normalize("NFKC", answer).casefold().split()).rstrip(".!")
 
 
 def parse_choice(text: str, options: Sequence[str]) -> str | None:

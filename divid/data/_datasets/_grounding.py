@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from .._text import read_csv, read_entries, read_lines, read_rows
-from .._values import to_seconds, to_spans, to_text
+from .._values import choose, to_seconds, to_spans, to_text
 from ._records import Records, reading
 
 _DIDEMO_CHUNK_S = 5
@@ -52,7 +52,7 @@ def hacs(path: Path, subset: str) -> Records:
     """One sample for each action in a video, with all its segments. Paths are those of HACS's download script."""
     for line, video, entry in read_entries(path, under="database"):
         with reading(path, line):
-            if entry["subset"] != subset:
+            if choose(to_text(entry["subset"]), ["training", "validation", "testing"], "subset") != subset:
                 continue
             segments: dict[str, list[object]] = {}
             for annotation in entry["annotations"]:

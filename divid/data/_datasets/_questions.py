@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._text import Row, read_csv, read_entries, read_lines, read_rows
-from .._values import to_spans, to_text
+from .._values import choose, to_spans, to_text
 from ._records import Records, reading
 
 RIGHT_LETTER = "rextime_letter"  # The key in `meta` of a question whose options are not at hand.
@@ -31,21 +31,29 @@ _NEXT_TYPES = {  # The official scorer joins the questions on what came before (
 }
 
 
-def _index(value: Any, count: int) -> int:
+def _whole(value: Any) -> int:
     text = to_text(value).removesuffix(".0")
-    if not text.isdecimal() or int(text) >= count:
-        raise ValueError(f"expected an index from 0 to {count - 1}, not {value!r:.60}")
+    if not text.isdecimal():
+        raise ValueError(f"expected a whole number in plain digits, not {value!r:.60}; did a spreadsheet reformat it?")
     return int(text)
+
+
+def _index(value: Any, count: int) -> int:
+    if (index := _whole(value)) >= count:
+        raise ValueError(f"expected an index from 0 to {count - 1}, not {index}")
+    return index
 
 
 def _next_questions(path: Path, video_column: str) -> Records:
     folders = path.with_name("map_vid_vidorID.json")
     paths = {video: place for _, video, place in read_entries(folders)} if folders.exists() else {}
     for line, row in read_csv(path, [video_column, "question", "answer", "qid", "type", *_NEXT_OPTIONS]):
-        video = row[video_column]
-        fields = {"id": f"{video}_{row['qid']}", "video": f"{paths.get(video, video)}.mp4"}
+        with reading(path, line):
+            video, qid = str(_whole(row[video_column])), _whole(row["qid"])
+            kind = _NEXT_TYPES[choose(row["type"].upper(), _NEXT_TYPES, "question type")]
+        fields = {"id": f"{video}_{qid}", "video": f"{paths.get(video, video)}.mp4"}
         question = {"question": row["question"], "options": [row[key] for key in _NEXT_OPTIONS]}
-        yield line, fields | question | {"answer": row["answer"], "type": _NEXT_TYPES.get(row["type"], row["type"])}
+        yield line, fields | question | {"answer": row["answer"], "type": kind}
 
 
 def nextqa(path: Path) -> Records:
