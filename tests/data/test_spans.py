@@ -68,6 +68,9 @@ def test_every_recorded_answer(shared):
         ("First 1 to 2 s, but <answer>5 to 8</answer>", [(5, 8)]),
         ("<answer>B</answer> From 5 to 8 seconds.", [(5, 8)]),
         ("<think>Maybe 1 to 2 seconds", []),
+        ("<5><9.5>", [(5, 9.5)]),
+        ("| 1 | 0:05 | 0:12 | eggs |", [(5, 12)]),
+        ("from the beginning of the video until 9 seconds", [(0, 9)]),
         ("The score is 2-1.", []),
         ("It was filmed on 2021-03-04.", []),
         ("2021-03-04", []),
@@ -80,6 +83,12 @@ def test_every_recorded_answer(shared):
 )
 def test_spellings(text, spans):
     assert parse_spans(text) == spans
+
+
+def test_the_end_needs_a_duration():
+    assert parse_spans("From 5 seconds to the end of the video.", 30.25) == [(5, 30.25)]
+    assert parse_spans("From 5 seconds to the end of the video.") == []
+    assert parse_spans("From 5 seconds to the end of the song.", 30) == []
 
 
 tenths = st.integers(0, 10**6).map(lambda n: n / 10)

@@ -1,0 +1,23 @@
+import sys
+import warnings
+from typing import NamedTuple
+
+import pytest
+
+from divid import cli
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run(capsys, *arguments):
+    """Run the real entry point in this process, as if it were a new one."""
+    cli._warn_once.cache_clear()
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+        warnings.simplefilter("always", UserWarning)
+        patch.setattr(sys, "argv", ["divid", *map(str, arguments)])
+        cli.main()
+    return Result(stop.value.code, *capsys.readouterr())
