@@ -133,3 +133,8 @@ def test_a_split_is_never_swapped_for_another(tmp_path):
         only("charades_sta", tmp_path)
     with pytest.raises(ValueError, match="this is the split 'test', not 'train'"):
         only("charades_sta", path, "train")
+
+
+def test_a_misspelt_folder_is_named_and_not_a_file_beside_it(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nxtgqa: no such file or folder"):
+        only("nextgqa", tmp_path / "nxtgqa")

@@ -59,6 +59,8 @@ def dataset_file(name: str, path: StrPath, split: str | None, default: str | Non
     default, path = default or next(iter(splits)), Path(path)
     if split is not None:
         choose(split, splits, f"{name} split")
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder; give the place of {name}'s published files")
     if not path.is_dir():
         named = [key for key, value in splits.items() if any(map(path.match, value.files))]
         if split is not None and named and split not in named:
