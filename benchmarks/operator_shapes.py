@@ -28,7 +28,7 @@ def build(shape, heads, kv_heads, head_dim):
 
 
 def count_flops(case):
-    """The matrix products that each step cannot avoid. A key that both branches see counts once; a masked one, never."""
+    """The products that each step cannot avoid. A key that both branches see counts once; a masked one, never."""
     voting = attending = 0
     for s in case.layout.segments:
         seen_by_all = len(s.lead) + len(s.video) + len(s.text) - s.queries

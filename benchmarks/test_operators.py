@@ -90,7 +90,7 @@ def compare(device, race, peak_bytes):
 
         size, flops = MM_SIZE[device.type], flops_of(step, case)
         a, b, product = torch.randn(3, size, size, dtype=case.q.dtype, device=device)
-        # As in a model, a matrix product comes before each job. So none finds its inputs in the cache more than another.
+        # As in a model, a matrix product comes before each job. So none finds a warmer cache than another.
         turns = {}
         for name, job in jobs.items():
             turns |= {name: job, f"mm after {name}": lambda: torch.mm(a, b, out=product)}

@@ -7,6 +7,7 @@
 
 #include "backend.h"
 #include "cpu/numbers.h"
+#include "cpu/pages.h"
 #include "cpu/threads.h"
 
 namespace divid {
@@ -25,6 +26,16 @@ int64_t* choose(const Segment& segment, const float* scores, int top_k, std::vec
   return std::transform(order.begin(), last, indices, [&](int frame) { return segment.frames_start + frame; });
 }
 
+// Calls `write(frame)` for each frame of `out`. A worker takes adjacent frames, so that two seldom fault on one page.
+template <class Write>
+void for_each_frame(void* out, int64_t frames, int64_t frame_bytes, int workers, const Write& write) {
+  cpu::prefer_huge_pages(out, frames * frame_bytes);
+  const int shares = cpu::workers_for(double(frames) * frame_bytes, workers);
+  cpu::parallel_for(shares, shares, [&](int64_t share, int) {
+    for (int64_t frame = frames * share / shares; frame < frames * (share + 1) / shares; ++frame) write(frame);
+  });
+}
+
 // Sums in float32, in the order of the segments.
 template <class T>
 void sum_gradients(const SelectKeyframesBackwardParams& params, int workers) {
@@ -34,8 +45,7 @@ void sum_gradients(const SelectKeyframesBackwardParams& params, int workers) {
 
   const int64_t elements = params.frame_elements;
   const T* grads = static_cast<const T*>(params.keyframes_grad);
-  workers = cpu::workers_for(double(params.frames + params.selected) * elements * sizeof(T), workers);
-  cpu::parallel_for(params.frames, workers, [&](int64_t frame, int) {
+  for_each_frame(params.features_grad, params.frames, elements * sizeof(T), workers, [&](int64_t frame) {
     const auto first = std::lower_bound(choices.begin(), choices.end(), std::pair{frame, int64_t{0}});
     const auto last = std::lower_bound(first, choices.end(), std::pair{frame + 1, int64_t{0}});
     T* out = static_cast<T*>(params.features_grad) + frame * elements;
@@ -73,8 +83,7 @@ void run<Cpu>(const SelectKeyframesParams& params, const Launch& launch) {
 
   const int64_t bytes = params.frame_bytes;
   if (bytes == 0) return;
-  const int workers = cpu::workers_for(double(params.selected) * bytes, launch.workers);
-  cpu::parallel_for(params.selected, workers, [&](int64_t place, int) {
+  for_each_frame(params.keyframes, params.selected, bytes, launch.workers, [&](int64_t place) {
     const char* frame = static_cast<const char*>(params.features) + params.indices[place] * params.frame_stride_bytes;
     std::memcpy(static_cast<char*>(params.keyframes) + place * bytes, frame, bytes);
   });

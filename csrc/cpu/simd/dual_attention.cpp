@@ -3,13 +3,14 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "cpu/simd/attend.h"
 #include "cpu/threads.h"
 
 namespace divid::cpu::DIVID_ISA {
 namespace {
 
-constexpr int kLeastSplitKeys = 4 * kKeyTile;
+constexpr int kLeastSplitKeys = 2 * kKeyTile;
 constexpr int kMaxSplits = 32;
 constexpr int kSharedPart = 0;
 
@@ -17,10 +18,8 @@ constexpr int kSharedPart = 0;
 Span own_span(const Segment& segment, int branch) { return branch ? keys_of(segment) : video_of(segment); }
 
 struct Task {
-  int64_t first_row;
-  int rows, kv_head, part;
-  bool on_keyframes;
-  Span spans[2];
+  Block block;
+  int part, kv_head;  // A block of few rows has one task for all heads.
 };
 
 struct Plan {
@@ -36,36 +35,40 @@ struct Plan {
         kv_heads(in.shape.kv_heads),
         rows(int64_t{in.layout.total_queries} * group) {
     // Keys are split only when the queries alone would leave workers idle.
-    const int64_t wanted = workers > 1 ? ceil_div(4 * workers, kv_heads * ceil_div(rows, kMaxBlockRows)) : 1;
+    const int64_t blocks = rows <= kFewRows ? 1 : kv_heads * ceil_div(rows, kMaxBlockRows);
+    const int64_t wanted = workers > 1 ? ceil_div(4 * workers, blocks) : 1;
     const int64_t possible = std::max(in.layout.max_video, in.layout.max_keys) / kLeastSplitKeys;
     splits = std::clamp<int64_t>(std::min(wanted, possible), 1, kMaxSplits);
     const int count = 1 + 2 * splits;
     parts = {workspace.take(count, kv_heads, rows),
              workspace.take(count, kv_heads, rows),
-             {workspace.take(count, kv_heads, rows, dim), dim}};
-    scratch = per_worker(workspace, workers, scratch_floats(std::min<int64_t>(rows, kMaxBlockRows), dim));
+             {workspace.take(count, kv_heads, rows, dim), dim},
+             rows};
+    const int block_rows = std::min<int64_t>(rows, kMaxBlockRows);
+    scratch =
+        per_worker(workspace, workers, std::max(many_rows_scratch(block_rows, dim), few_rows_scratch(kv_heads, dim)));
   }
 
   int split_keys(const Span& span) const {
     return std::max<int64_t>(kLeastSplitKeys, round_up(ceil_div(span.stop - span.start, splits), kKeyTile));
   }
   int own_part(int branch, int split) const { return 1 + branch * splits + split; }
-  Part part(int part, int kv_head, int64_t row) const {
-    return parts.from((int64_t{part} * kv_heads + kv_head) * rows + row);
-  }
+  Part part(int index) const { return parts.from(int64_t{index} * kv_heads, 0); }
 };
 
 // The long tasks come first, so that the short ones even out the workers' loads.
-std::vector<Task> list_tasks(const Layout& layout, const Plan& plan) {
+std::vector<Task> list_tasks(const DualAttentionInputs& in, const Plan& plan) {
+  const Layout& layout = in.layout;
   std::vector<Task> tasks;
   const auto add = [&](const Segment& first, const Segment& last, int part, bool on_keyframes, Span span, Span second) {
     const int64_t start = int64_t{first.query_start} * plan.group;
     const int64_t stop = int64_t{last.query_start + last.queries} * plan.group;
     const int64_t block_rows = round_up(ceil_div(stop - start, ceil_div(stop - start, kMaxBlockRows)), kPanel);
     for (int64_t row = start; row < stop; row += block_rows) {
-      for (int kv_head = 0; kv_head < plan.kv_heads; ++kv_head) {
-        tasks.push_back({row, int(std::min(block_rows, stop - row)), kv_head, part, on_keyframes, {span, second}});
-      }
+      const int rows = std::min(block_rows, stop - row);
+      const Block block{row, rows, on_keyframes ? &in.key_k : &in.k, on_keyframes ? &in.key_v : &in.v, {span, second}};
+      for (int kv_head = 0; kv_head < (rows <= kFewRows ? 1 : plan.kv_heads); ++kv_head)
+        tasks.push_back({block, part, kv_head});
     }
   };
 
@@ -90,25 +93,12 @@ std::vector<Task> list_tasks(const Layout& layout, const Plan& plan) {
   return tasks;
 }
 
-template <class T>
-void compute_part(const DualAttentionInputs& in, const Plan& plan, const Task& task, int worker) {
-  const Block<T> block{{in.q, plan.group, task.kv_head},
-                       task.first_row,
-                       task.rows,
-                       plan.dim,
-                       in.shape.scale * kLog2E,
-                       head_of<T>(task.on_keyframes ? in.key_k : in.k, task.kv_head),
-                       head_of<T>(task.on_keyframes ? in.key_v : in.v, task.kv_head),
-                       {task.spans[0], task.spans[1]}};
-  attend(block, plan.part(task.part, task.kv_head, task.first_row), plan.scratch[worker]);
-}
-
 // Writes one row of a branch's normalised output, and returns its log-sum-exp in base 2.
 float merge_branch(const Plan& plan, int branch, int splits, int kv_head, int64_t row, float* out) {
   Part parts[1 + kMaxSplits];
   float weights[1 + kMaxSplits], largest = kNoLogit, sum = 0;
   for (int i = 0; i <= splits; ++i) {
-    parts[i] = plan.part(i ? plan.own_part(branch, i - 1) : kSharedPart, kv_head, row);
+    parts[i] = plan.part(i ? plan.own_part(branch, i - 1) : kSharedPart).from(kv_head, row);
     largest = std::max(largest, *parts[i].largest);
   }
   for (int i = 0; i <= splits; ++i) {
@@ -168,22 +158,27 @@ void run(const DualAttentionParams& params, const Launch& launch) {
   const DualAttentionInputs& in = params.in;
   Workspace workspace(launch.workspace);
   const Plan plan(in, launch.workers, workspace);
-  const std::vector<Task> tasks = list_tasks(in.layout, plan);
-  const double elements = 1.0 * plan.rows * plan.kv_heads * plan.dim;
+  const std::vector<Task> tasks = list_tasks(in, plan);
+  const int64_t elements = plan.rows * plan.kv_heads * plan.dim;
+  prefer_huge_pages(launch.workspace, workspace.bytes());
+  prefer_huge_pages(params.out, elements * element_bytes(in.shape.dtype));
+  if (params.branch_out) prefer_huge_pages(params.branch_out, 2 * elements * sizeof(float));
+
   const double keys = 1.0 * in.layout.max_lead + in.layout.max_video + in.layout.max_text + in.layout.max_keys;
 
-  with_element(in.shape.dtype, [&](auto element) {
-    using T = decltype(element);
-    parallel_for(tasks.size(), workers_for(2 * elements * keys, launch.workers), [&](int64_t task, int worker) {
-      [[maybe_unused]] const FlushDenormals flush;
-      compute_part<T>(in, plan, tasks[task], worker);
-    });
-    constexpr int kQueries = 16;
-    const int queries = in.layout.total_queries;
-    parallel_for(ceil_div(queries, kQueries), workers_for(16 * elements, launch.workers), [&](int64_t task, int) {
-      [[maybe_unused]] const FlushDenormals flush;
-      mix_branches<T>(params, plan, task * kQueries, std::min<int64_t>(queries, (task + 1) * kQueries));
-    });
+  parallel_for(tasks.size(), workers_for(2 * elements * keys, launch.workers), [&](int64_t index, int worker) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const Task& task = tasks[index];
+    if (task.block.rows <= kFewRows) return attend_few_rows(in, task.block, plan.part(task.part), plan.scratch[worker]);
+    attend_many_rows(in, task.block, task.kv_head, plan.part(task.part), plan.scratch[worker]);
+  });
+
+  constexpr int kQueries = 16;
+  const int queries = in.layout.total_queries;
+  parallel_for(ceil_div(queries, kQueries), workers_for(16 * elements, launch.workers), [&](int64_t task, int) {
+    [[maybe_unused]] const FlushDenormals flush;
+    const int first = task * kQueries, stop = std::min(queries, first + kQueries);
+    with_element(in.shape.dtype, [&](auto element) { mix_branches<decltype(element)>(params, plan, first, stop); });
   });
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "cpu/simd/key_tiles.h"
 #include "cpu/simd/softmax.h"
 #include "cpu/threads.h"
@@ -291,7 +292,13 @@ size_t workspace_bytes(const DualAttentionBackwardParams& params, int32_t worker
 void run(const DualAttentionBackwardParams& params, const Launch& launch) {
   Workspace workspace(launch.workspace);
   const Plan plan(params.in, launch.workers, workspace);
-  with_element(params.in.shape.dtype, [&](auto element) { Backward<decltype(element)>(params, plan).run(); });
+  const DualAttentionInputs& in = params.in;
+  const int64_t head_bytes = plan.dim * element_bytes(in.shape.dtype), row_bytes = plan.kv_heads * head_bytes;
+  prefer_huge_pages(plan.row_memory, (plan.q_grads - plan.row_memory) * sizeof(float));
+  prefer_huge_pages(params.q_grad, in.q.rows * plan.group * row_bytes);
+  for (void* grad : {params.k_grad, params.v_grad}) prefer_huge_pages(grad, in.k.rows * row_bytes);
+  for (void* grad : {params.key_k_grad, params.key_v_grad}) prefer_huge_pages(grad, in.key_k.rows * row_bytes);
+  with_element(in.shape.dtype, [&](auto element) { Backward<decltype(element)>(params, plan).run(); });
 }
 
 }  // namespace divid::cpu::DIVID_ISA

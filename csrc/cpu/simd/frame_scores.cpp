@@ -106,6 +106,7 @@ void score_block(const FrameScoresParams& params, const Plan& plan, const Task& 
     for (int start = span.start; start < stop; start += kKeyTile) {
       const int tile_keys = std::min(kKeyTile, stop - start);
       const auto tile = load_tile(k.from(start), tile_keys, dim, plan.tiles[worker]);
+      NextTile next{start + kKeyTile, stop, task.rows};
       Run runs[kKeyTile];
       const int run_count = find_runs(params.frame_of_row + start, tile_keys, segment, runs);
       for (int row = 0; row < task.rows; row += kPanel) {
@@ -115,6 +116,7 @@ void score_block(const FrameScoresParams& params, const Plan& plan, const Task& 
         const Corner corner{start, task.first_row + row};
         causal_logits(tile, panel_at(queries, row, dim), logits, keys, columns, dim, span, corner, group);
         for (int column = 0; column < columns; column += kLanes) {
+          next.prefetch_some(dim, k);
           states[(row + column) / kLanes].add(logits.from(0, column), keys, runs, run_count);
         }
       }
