@@ -1,1 +1,13 @@
-"""Training."""
+"""Training: from a recipe, or in a loop of your own."""
+
+from typing import TYPE_CHECKING
+
+from .._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from ._dataset import VideoDataset, collate
+    from ._job import train
+
+__all__ = ["VideoDataset", "collate", "train"]
+
+__getattr__ = lazy_exports(__name__, {"VideoDataset": "._dataset", "collate": "._dataset", "train": "._job"})

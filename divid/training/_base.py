@@ -1,6 +1,7 @@
 """A Trainer for any model, whose runs can be killed at any moment and cannot go wrong in silence."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -25,10 +26,10 @@ NAMES = "sample_names"
 """The key under which a collator lists where its samples come from, as `file:line`. The model never sees it."""
 
 # A run may resume with other values for these, since none of them changes what it computes.
-_FREE_KEYS = {"output", "data.cache", "data.cache_gb", "data.skip_bad", "train.device", "train.device_batch"} | {
-    f"train.{key}"
-    for key in ("workers", "log_every", "validate_every", "save_every", "keep_checkpoints", "report_to")
-} | {"train.gradient_checkpointing"}  # fmt: skip
+_FREE_KEYS = re.compile(
+    r"output|data\.(cache|cache_gb|skip_bad|validation)"
+    r"|train\.(device|device_batch|gradient_checkpointing|workers|validate_first|\w+_every|keep_checkpoints|report_to)"
+)
 _NAMES_SHOWN = 32
 
 
@@ -67,7 +68,7 @@ class RecipeTrainer(Trainer):
         self.remove_callback(PrinterCallback)
         self._losses: list[tuple[Tensor, list[str]]] = []
         self._advance: Callable[[float], None] = lambda steps: None
-        self._shown_steps = 0
+        self._shown_steps, self._log_begun = 0, False
 
     def validate(self) -> dict[str, float]:
         """Figures on held-out data. Every process calls this, with the model in eval mode."""
@@ -97,6 +98,7 @@ class RecipeTrainer(Trainer):
             checkpoint = next(map(str, reversed(self.folder.checkpoints())), None)
             if checkpoint is not None:
                 self.say(f"resuming from {checkpoint}")
+                self.args.eval_on_start = False
             if first:
                 write_text(self.folder.path / "recipe.yaml", recipe_text(recipe))
                 self._advance = stack.enter_context(progress("Training", self.args.max_steps))
@@ -173,7 +175,7 @@ class RecipeTrainer(Trainer):
 
     def _append_to_log(self, history: list[dict[str, float]]) -> None:
         path = self.folder.path / "log.jsonl"
-        if getattr(self, "_log_begun", False):
+        if self._log_begun:
             with path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(history[-1]) + "\n")
         else:  # This drops what a killed run logged after its last checkpoint.
@@ -236,4 +238,4 @@ def _identity(recipe: Recipe) -> dict[str, Any]:
     flat = {}
     for name, value in recipe.model_dump(mode="json").items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    return {key: value for key, value in flat.items() if key not in _FREE_KEYS}
+    return {key: value for key, value in flat.items() if not _FREE_KEYS.fullmatch(key)}

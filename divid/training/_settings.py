@@ -43,6 +43,7 @@ class TrainSettings(Section):
     deepspeed: str | None = None
     workers: Annotated[int, Field(ge=0, le=256)] = 2
     log_every: PositiveInt = 10
+    validate_first: bool = False
     validate_every: NonNegativeInt = 500  # 0: at the end only
     save_every: NonNegativeInt = 500  # 0: never
     keep_checkpoints: PositiveInt = 2
@@ -101,6 +102,7 @@ class TrainSettings(Section):
             logging_steps=self.log_every,
             logging_nan_inf_filter=False,  # It would log an average in place of NaN.
             eval_strategy="steps" if validates else "no",
+            eval_on_start=validates and self.validate_first,
             eval_steps=self.validate_every or steps,
             save_strategy="steps" if self.save_every else "no",
             save_steps=self.save_every,

@@ -1,0 +1,102 @@
+"""A video's frames, and the cache that saves a frozen tower from seeing them twice."""
+
+import hashlib
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from .. import __version__
+from .._disk_cache import DiskCache, digest
+from ..data._samples import Sample
+from ..model import DividProcessor
+from ..model._processor import pixels_of
+from ..model._tower import Tower
+from ..video._fingerprint import fingerprint
+
+_VERSION = 1  # of an entry. It is part of the key, so other versions' entries are never read.
+
+
+class Frames(NamedTuple):
+    """What the model sees of one video."""
+
+    times: list[float]
+    duration: float
+    values: Tensor  # pixels [frames, 3, size, size], or the tower's features [frames, patches, width]
+    key: str | None = None  # in the cache
+
+    @property
+    def are_features(self) -> bool:
+        return self.values.ndim == 3
+
+
+def decode(sample: Sample, processor: DividProcessor) -> Frames:
+    """The sample's pixels. A file that the reader only gets through with a warning is refused, as in `data check`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module=r"divid\.")
+        try:
+            clip = processor._read(sample.source, start=sample.start, end=sample.end)
+        except UserWarning as warning:
+            raise ValueError(str(warning)) from None
+    return Frames(clip.times.tolist(), clip.duration, pixels_of(clip))
+
+
+class FeatureCache:
+    """A frozen tower's pooled output on disk, by the video's content, the tower and the sampling.
+
+    It holds no tower, so loader workers can read it.
+    """
+
+    def __init__(self, disk: DiskCache, tower: Tower) -> None:
+        self._disk, self._tower_hash = disk, _hash(tower)
+
+    def read(self, sample: Sample, processor: DividProcessor) -> Frames:
+        """The features if they are there, else the pixels."""
+        assert sample.source is not None
+        sampling = (processor.num_frames, sample.start or 0.0, sample.end)
+        key = digest(_VERSION, __version__, self._tower_hash, fingerprint(sample.source), sampling)
+        return self._get(key) or decode(sample, processor)._replace(key=key)
+
+    def features(self, frames: Frames, tower: Tower) -> Tensor:
+        """The features of what `read` gave."""
+        assert frames.key is not None
+        # A worker reads ahead, so an earlier step may have stored them since.
+        if stored := frames if frames.are_features else self._get(frames.key):
+            return stored.values
+        features = run_tower(frames, tower)
+        seconds = torch.tensor([*frames.times, frames.duration], dtype=torch.float64)
+        self._disk.put(
+            frames.key, lambda path: save_file({"features": features.contiguous(), "seconds": seconds}, path)
+        )
+        return features
+
+    def _get(self, key: str) -> Frames | None:
+        def read(path: Path) -> Frames:
+            tensors = load_file(path)
+            *times, duration = tensors["seconds"].tolist()
+            return Frames(times, duration, tensors["features"].clone(), key)  # A view would keep the file mapped.
+
+        return self._disk.get(key, read)
+
+
+def run_tower(frames: Frames, tower: Tower) -> Tensor:
+    """The features with no gradient and no dropout, the same in training and in validation."""
+    training = tower.training
+    with torch.no_grad(), torch.autocast(tower.vision.device.type, enabled=False):
+        features = tower.eval()(frames.values)
+    tower.train(training)
+    return features
+
+
+def _hash(tower: Tower) -> str:
+    config, weights = tower.config, hashlib.sha256()
+    for name, weight in sorted(tower.state_dict().items()):
+        weights.update(f"{name} {weight.dtype}".encode())
+        weights.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+    vision = config.vision_config.to_dict()
+    vision = {key: vision[key] for key in vision.keys() - {"_name_or_path", "transformers_version", "dtype"}}
+    pooling = (tower.grid, config.pixel_shuffle, config.tower_final_norm)
+    return digest(weights.hexdigest(), vision, pooling, config.image_mean, config.image_std)
