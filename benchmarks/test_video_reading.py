@@ -42,10 +42,9 @@ def scene():
         yield av.VideoFrame.from_ndarray(picture, format="rgb24")
 
 
-@pytest.fixture(scope="module")
-def video(request):
+def three_minutes(config):
     """Two GOPs are encoded once and repeated, which costs a decoder the same as new ones would."""
-    path = request.config.cache.mkdir("video_reading") / "720p.mp4"
+    path = config.cache.mkdir("video_reading") / "720p.mp4"
     if not path.exists():
         with atomic_file(path) as partial, av.open(str(partial), "w") as file:
             stream = file.add_stream("libx264", rate=FPS, options={"preset": "veryfast", "sc_threshold": "0"})
@@ -60,9 +59,14 @@ def video(request):
     return path
 
 
+@pytest.fixture(scope="module")
+def video(request):
+    return three_minutes(request.config)
+
+
 @pytest.mark.benchmark(timer=time.process_time)
 @pytest.mark.parametrize("size", [(224, 224), None], ids=["224", "720p"])
-def test_reading_takes_at_most_four_fifths_of_decords_cpu_time(benchmark, video, size):
+def test_reading_takes_at_most_four_fifths_of_decords_cpu_time(benchmark, report, video, size):
     decord = pytest.importorskip("decord")
 
     def ours():
@@ -85,5 +89,6 @@ def test_reading_takes_at_most_four_fifths_of_decords_cpu_time(benchmark, video,
     if benchmark.enabled:
         ratio = benchmark.stats["min"] / decord_s
         benchmark.extra_info.update(decord_cpu_s=decord_s, ratio=ratio)
-        print(f"Divid {benchmark.stats['min']:.2f} s, decord {decord_s:.2f} s, ratio {ratio:.2f}")
+        row = {"size": f"{width}x{height}", "Divid (s)": benchmark.stats["min"], "decord (s)": decord_s, "ratio": ratio}
+        report("CPU time to read 128 frames of a 3-minute 720p video", row)
         assert ratio <= 0.8

@@ -38,10 +38,11 @@ class DiskCache:
     def __init__(self, folder: StrPath, limit_bytes: int | None = None) -> None:
         self.folder = Path(folder)
         self.limit_bytes = limit_bytes
+        self._may_write = 0  # bytes, before the folder is measured again
 
     def get(self, key: str, read: Callable[[Path], T]) -> T | None:
         """`read(file)` for the entry under `key`, or None if there is no sound one."""
-        for entry in (self.folder / key).glob(f"[!.]*{_SUFFIX}"):
+        for entry in _entries(self.folder / key):
             try:
                 if content_hash(entry) != entry.stem:
                     warnings.warn(f"{entry}: this cache file is damaged; computing it again", stacklevel=2)
@@ -54,7 +55,7 @@ class DiskCache:
                 warnings.warn(f"{entry}: cannot use this cache file ({error}); computing it again", stacklevel=2)
                 continue
             with suppress(OSError):  # A read-only cache still serves.
-                entry.touch()
+                os.utime(entry)
             return value
         return None
 
@@ -68,9 +69,18 @@ class DiskCache:
             if self.limit_bytes is not None:
                 if size > self.limit_bytes:
                     raise OSError(f"{size:,} bytes are over the cache's limit of {self.limit_bytes:,}")
-                self._shrink_to(self.limit_bytes - size)
-            (self.folder / key).mkdir(exist_ok=True)
-            staged.replace(self.folder / key / f"{content_hash(staged)}{_SUFFIX}")
+                if size > self._may_write:
+                    # Measuring reads the whole folder, so it also clears room for the next few entries.
+                    ahead = min(self.limit_bytes // 50, self.limit_bytes - size)
+                    self._shrink_to(self.limit_bytes - size - ahead)
+                    self._may_write = size + ahead
+                self._may_write -= size
+            entry = self.folder / key / f"{content_hash(staged)}{_SUFFIX}"
+            while staged.exists():
+                with suppress(FileNotFoundError):  # Another process may evict the folder in between.
+                    with suppress(FileExistsError):
+                        entry.parent.mkdir()
+                    staged.replace(entry)
         except OSError as error:
             warnings.warn(f"{self.folder}: nothing was cached: {error}", stacklevel=2)
         finally:
@@ -83,7 +93,7 @@ class DiskCache:
                 if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
                     partial.unlink()
         entries = []
-        for entry in self.folder.glob(f"*/*{_SUFFIX}"):
+        for entry in (entry for folder in self.folder.iterdir() for entry in _entries(folder)):
             with suppress(FileNotFoundError):
                 status = entry.stat()
                 entries.append((status.st_mtime_ns, status.st_size, entry))
@@ -95,3 +105,10 @@ class DiskCache:
             with suppress(OSError):
                 entry.parent.rmdir()
             used -= size
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if path.suffix == _SUFFIX]
+    except OSError:  # It is absent or unreadable: either way a miss.
+        return []

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -24,6 +24,17 @@ def _flush(path: Path) -> None:
 
 
 @contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """The system's errors name no file, or the temporary one. The user knows only the target."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and (error.filename is None or PARTIAL_PREFIX in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise
+
+
+@contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path to write; it replaces `path` only if the block succeeds."""
     target = Path(path)
@@ -31,11 +42,13 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
         raise IsADirectoryError(f"{target}: is a folder; give a file name")
     partial = _beside(target)
     try:
-        yield partial
-        _flush(partial)
-        partial.replace(target)
+        with _naming(target):
+            yield partial
+            _flush(partial)
+            partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def check_new_folder(path: StrPath) -> None:
@@ -50,13 +63,14 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
     target = Path(path).absolute()
     check_new_folder(path)
     partial = _beside(target)
-    partial.mkdir()
     try:
-        yield partial
-        for file in partial.rglob("*"):
-            if file.is_file():
-                _flush(file)
-        partial.replace(target)
+        with _naming(target):
+            partial.mkdir()
+            yield partial
+            for file in partial.rglob("*"):
+                if file.is_file():
+                    _flush(file)
+            partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

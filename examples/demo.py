@@ -20,8 +20,6 @@ print(f"Question:  {question}\nAnswer:    ", end="", flush=True)
 answer = video.ask(question, stream=lambda text: print(text, end="", flush=True))
 
 votes = Counter(time for layer in answer.keyframes for time in layer)
-favourites = sorted(time for time, _ in votes.most_common(len(answer.keyframes[0])))
-print(
-    f"\nKeyframes: {', '.join(f'{time:.1f}' for time in favourites)} s (chosen most over {len(answer.keyframes)} layers)"
-)
+favourites = ", ".join(f"{time:.1f}" for time in sorted(dict(votes.most_common(len(answer.keyframes[0])))))
+print(f"\nKeyframes: {favourites} s (chosen most over {len(answer.keyframes)} layers)")
 print(f"Back end:  {model.backend}" + (" (plain PyTorch)" if model.backend == "torch" else " (native kernels)"))

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -17,8 +18,8 @@ _BAD_INPUT = 2
 def _build() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-    @app.callback()
-    def divid() -> None:
+    @app.callback()  # DeepSpeed's launcher puts --local_rank first, and also sets it in the environment.
+    def divid(local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0) -> None:
         """Ask long videos questions, and find when things happen in them."""
 
     for module in pkgutil.iter_modules(__path__):

@@ -25,10 +25,12 @@ class OwnOperators(TorchDispatchMode):
 def test_forward_never_reads_a_value_from_the_models_device():
     """A meta tensor has no values, so any sync raises."""
     model, processor = tiny.build()
-    model.to("meta")
-    model(**tiny.training_batch(processor, two_turns(), two_turns(1, 3))).loss.backward()
+    batch, prompt = tiny.training_batch(processor, two_turns(), two_turns(1, 3)), processor("Who?", tiny.clip())
+    for inputs in (batch, prompt):
+        inputs["pixel_values"] = inputs["pixel_values"].to("meta")
+    model.to("meta")(**batch).loss.backward()
     with torch.no_grad():
-        cache = model(**processor("Who?", tiny.clip()), use_cache=True).past_key_values
+        cache = model(**prompt, use_cache=True).past_key_values
         for _ in range(2):
             logits = model(torch.zeros(1, 1, dtype=torch.long, device="meta"), cache=cache).logits
     assert logits.shape == (1, 1, tiny.VOCABULARY)
@@ -59,6 +61,10 @@ def test_a_layer_calls_three_operators_for_a_prompt_and_one_for_a_token():
     assert (len(prompt.names), len(token.names)) == (3 * 2, 1 * 2)
 
 
+def record(model, plan, tokens):
+    return make_fx(lambda ids: model._step(ids, plan))(tokens)
+
+
 @torch.no_grad()
 def test_a_recorded_decode_step_replays_as_the_text_grows():
     """Like a CUDA graph, the recording keeps the tensors that it saw and runs none of the Python again."""
@@ -68,7 +74,7 @@ def test_a_recorded_decode_step_replays_as_the_text_grows():
     recording = None
     for tokens in torch.randint(tiny.VOCABULARY, (12, 2)):
         decoding = begin_step(model.config, replayed)
-        recording = recording or make_fx(lambda ids, plan=decoding.plan: model._step(ids, plan))(tokens)
+        recording = recording or record(model, decoding.plan, tokens)
         torch.testing.assert_close(recording(tokens), model(tokens[:, None], cache=plain).logits[:, 0])
         end_step(replayed, decoding)
 

@@ -1,0 +1,65 @@
+# Every target but gpu-check makes .venv and builds what it needs.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS := 5.17.*
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := pyproject.toml setup.py $(filter csrc/%,$(NATIVE))
+
+# The shell reads these from its environment, so quotes in a question stay text.
+override VIDEO := $(value VIDEO)
+override QUESTION := $(value QUESTION)
+export VIDEO QUESTION
+
+.PHONY: demo test test-oldest lint format bench example gpu-check release-check
+
+demo: .venv/base
+	@$(BIN)/python examples/demo.py "$$VIDEO" "$$QUESTION"
+
+test: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-oldest: .venv/dev
+	test -d .venv/oldest || { $(PIP) --target .venv/oldest.partial --upgrade 'transformers==$(OLDEST_TRANSFORMERS)' \
+		&& rm -rf .venv/oldest.partial/numpy* && mv .venv/oldest.partial .venv/oldest; }
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(MAKE) test ARGS="tests/model tests/inference --ignore tests/model/variants"
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: .venv/dev
+	$(BIN)/python -m pytest --benchmark-quiet $(or $(ARGS),benchmarks)
+
+example: .venv/dev
+	@test -f "examples/$(NAME).py" || { echo "give NAME= one of: $(basename $(notdir $(wildcard examples/*.py)))"; exit 2; }
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/$(NAME).py $(ARGS)
+
+# Offline, with the machine's own Python.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+release-check: .venv/dev
+	$(BIN)/python scripts/release_check.py --torch '$(TORCH)' $(ARGS)
+
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	$(PIP) '$(TORCH)'
+	touch $@
+
+.venv/base: .venv/torch $(BUILD_INPUTS)
+	$(PIP) -e .
+	touch $@
+
+.venv/dev: .venv/torch $(BUILD_INPUTS)
+	$(PIP) -e '.[dev]'
+	touch .venv/base $@

@@ -1,0 +1,66 @@
+"""Counting the language model's FLOPs in one forward pass. A model on the meta device is counted for free."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._layer import DividLayer, PackedLayer
+from ._modeling import DividForConditionalGeneration
+from ._plan import Plan
+from .variants._fusion import HeadFusionLayer, TwoStreamLayer
+from .variants._rivals import LiteralLayer
+
+
+@dataclass
+class Flops:
+    """Two for each multiplication in the decoder and its head. Masked attention weights are not counted."""
+
+    linear: int = 0
+    attention: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.linear + self.attention
+
+
+def count_flops(model: DividForConditionalGeneration, **inputs: Any) -> Flops:
+    """Run `model(**inputs)`, and count the rows that each linear layer and each attention really got."""
+    flops, width = Flops(), model.config.text_config.num_attention_heads * model.config._head_dim
+
+    def count_linear(module: Any, arguments: tuple[Tensor], output: Tensor) -> None:
+        flops.linear += 2 * module.in_features * output.numel()
+
+    def count_attention(layer: Any, arguments: tuple[Any, ...], output: Tensor) -> None:
+        flops.attention += 2 * width * _dot_products(layer, arguments[2])
+
+    modules = [*model.model.modules(), model.lm_head]
+    hooks = [module.register_forward_hook(count_linear) for module in modules if isinstance(module, nn.Linear)]
+    hooks += [layer.register_forward_hook(count_attention) for layer in model.model.layers]
+    try:
+        with torch.no_grad():
+            model(**inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return flops
+
+
+def _causal(queries: int, keys: int) -> int:
+    return queries * keys - queries * (queries - 1) // 2
+
+
+def _dot_products(layer: PackedLayer, plan: Plan) -> int:
+    """A head's dot products: two for each weight that is applied, and one for each that is only scored."""
+    applied = sum(_causal(rows, rows) for rows in plan.video_lengths) if layer.video_queries(plan) else 0
+    scored = 0
+    for s in plan.layout.segments if plan.layout else ():
+        temporal, spatial = (len(s.lead) + len(rows) + len(s.text) for rows in (s.video, s.keys))
+        if isinstance(layer, LiteralLayer):
+            applied += _causal(s.queries, temporal) + _causal(spatial if plan.selects else s.queries, spatial)
+            continue
+        calls = 2 if isinstance(layer, HeadFusionLayer | TwoStreamLayer) else 1
+        applied += calls * _causal(s.queries, temporal + len(s.keys))
+        scored += _causal(s.voters, temporal - s.queries + s.voters) if isinstance(layer, DividLayer) else 0
+    return 2 * applied + scored

@@ -1,0 +1,104 @@
+"""A kill, a full disk, a read-only folder and other processes lose nothing and leave nothing half-written in use."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from divid._disk_cache import DiskCache
+from divid._files import atomic_folder, write_text
+
+
+@contextmanager
+def disk_that_fills_at(size):
+    handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def start(code, *arguments):
+    imports = "import os, sys; from pathlib import Path; from divid._disk_cache import *; from divid._files import *"
+    return subprocess.Popen([sys.executable, "-W", "error", "-c", f"{imports}\n{code}", *map(str, arguments)])
+
+
+def test_a_full_disk_keeps_the_old_file_and_names_it(tmp_path):
+    write_text(tmp_path / "a.txt", "old")
+    with pytest.raises(OSError, match=r"a\.txt"), disk_that_fills_at(1000):
+        write_text(tmp_path / "a.txt", "new" * 1000)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.txt", "old")]
+
+
+def test_a_folder_appears_whole_or_not_at_all(tmp_path):
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out") as partial:
+        (partial / "a").touch()
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_only_costs_the_cache_its_entry(tmp_path):
+    cache = DiskCache(tmp_path)
+    with pytest.warns(UserWarning, match="nothing was cached"), disk_that_fills_at(1000):
+        cache.put("key", lambda path: path.write_bytes(bytes(5000)))
+    assert cache.get("key", Path.read_bytes) is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_read_only_cache_still_serves(tmp_path):
+    DiskCache(tmp_path).put("old", lambda path: path.write_text("kept"))
+    for path in (tmp_path, *tmp_path.rglob("*")):
+        path.chmod(0o555)
+    code = """
+import warnings
+os.chdir(sys.argv[1])
+if os.geteuid() == 0:
+    os.setuid(65534)  # Permissions do not bind root.
+with warnings.catch_warnings(record=True, action="always") as said:
+    DiskCache(".", 999).put("new", lambda path: path.write_text("lost"))
+assert "nothing was cached" in str(said[0].message)
+assert DiskCache(".").get("old", Path.read_text) == "kept"
+"""
+    assert start(code, tmp_path).wait() == 0
+
+
+def test_a_kill_in_mid_write_leaves_no_entry_and_its_remains_are_cleared(tmp_path):
+    code = "DiskCache(sys.argv[1]).put('key', lambda path: (path.write_text('half'), os.kill(os.getpid(), 9)))"
+    assert start(code, tmp_path).wait() == -9
+    cache, (remains,) = DiskCache(tmp_path, 1000), tmp_path.iterdir()
+    assert cache.get("key", Path.read_text) is None
+    os.utime(remains, (0, 0))
+    cache.put("key", lambda path: path.write_text("whole"))
+    assert cache.get("key", Path.read_text) == "whole"
+    assert not remains.exists()
+
+
+def test_processes_that_share_a_small_cache_read_only_whole_entries(tmp_path):
+    code = """
+cache, hits = DiskCache(sys.argv[1], 30_000), 0
+for turn in range(200):
+    key = str(turn * int(sys.argv[2]) % 7)
+    cache.put(key, lambda path: path.write_text(key * 9000))
+    found = cache.get(key, Path.read_text)
+    assert found in (None, key * 9000)
+    hits += found is not None
+assert hits
+"""
+    assert [process.wait() for process in [start(code, tmp_path, step) for step in (1, 3)]] == [0, 0]
+
+
+def test_the_least_recently_used_entry_goes_first(tmp_path):
+    cache = DiskCache(tmp_path, 250)
+    for age, key in enumerate("ab"):
+        cache.put(key, lambda path: path.write_bytes(bytes(100)))
+        os.utime(next((tmp_path / key).iterdir()), (age, age))
+    cache.get("a", Path.read_bytes)
+    cache.put("c", lambda path: path.write_bytes(bytes(100)))
+    assert [cache.get(key, Path.read_bytes) is not None for key in "abc"] == [True, False, True]
