@@ -1,0 +1,106 @@
+"""`divid lgmr`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ._ask import Device, VideoPath
+
+lgmr = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Find each paragraph of a synopsis in a long video, with LGMR."
+)
+
+_Model = Annotated[str, typer.Option(help="The folder that `divid lgmr train` wrote, or a hub id.")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result.")]
+
+
+def register(app: typer.Typer) -> None:
+    """Add the commands."""
+    app.add_typer(lgmr, name="lgmr")
+
+
+@lgmr.command()
+def train(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, lgmr/videos or lgmr/synopground.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Train a model. The same command resumes a run that was stopped."""
+    from ..data._recipes import read_recipe
+    from ..lgmr import _training
+    from ..lgmr._recipe import LGMRRecipe
+    from ..training._shipped import find_file
+
+    figures = _training.train(read_recipe(find_file(recipe, ".yaml"), LGMRRecipe, overrides or ()))
+    _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
+
+
+@lgmr.command("eval")
+def evaluate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The annotations.")],
+    model: _Model,
+    format: Annotated[str, typer.Option(help="samples, synopground or activitynet_captions.")] = "samples",
+    videos: Annotated[Path | None, typer.Option(help="The folder of the videos.")] = None,
+    video_features: Annotated[list[Path] | None, typer.Option(help="A folder of features; once a stream.")] = None,
+    text_features: Annotated[Path | None, typer.Option(help="The folder of the paragraphs' features.")] = None,
+    alone: Annotated[bool, typer.Option("--alone", help="Give the model one paragraph at a time.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Write the predictions to this file.")] = None,
+    plots: Annotated[
+        Path | None, typer.Option(help="Draw each synopsis against its true spans, in this folder.")
+    ] = None,
+    device: Device = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Score a model: R@0.1 to R@0.7 and mIoU, in percent."""
+    from ..lgmr._synopses import read_synopses
+    from ..plots._lgmr import plotting
+
+    synopses = read_synopses(file, format, videos)
+    if out is not None and (out.is_dir() or out.resolve() == file.resolve()):
+        raise ValueError(f"{out}: is a folder, or the annotations themselves; name another file for the predictions")
+    from ..data import Prediction, write_predictions
+    from ..lgmr import load
+    from ..lgmr._evaluation import ground_all, metrics, open_examples, spans_of
+
+    grounder = load(model, device=device)
+    results = ground_all(grounder, open_examples(grounder, synopses, video_features or (), text_features), alone=alone)
+    found = spans_of(results if plots is None else plotting(results, plots))
+    if out is not None:
+        write_predictions(out, (Prediction(paragraph.id, (span,)) for paragraph, span in found))
+    _show({"paragraphs": len(found), **metrics(found)}, as_json)
+
+
+@lgmr.command()
+def ground(
+    video: VideoPath,
+    synopsis: Annotated[Path, typer.Argument(metavar="SYNOPSIS", help="Paragraphs in order, between blank lines.")],
+    model: _Model,
+    plot: Annotated[Path | None, typer.Option(help="Draw spans and attention into this .png or .svg file.")] = None,
+    device: Device = None,
+    as_json: _AsJson = False,
+) -> None:
+    """Print one span for each paragraph."""
+    from ..lgmr._synopses import read_paragraphs
+    from ..plots._figure import check_figure_path
+    from ..plots._lgmr import plot_synopsis
+    from ..video import probe
+
+    paragraphs = read_paragraphs(synopsis)
+    probe(video)  # Refuse what can be refused before PyTorch takes its seconds to load.
+    if plot is not None:
+        check_figure_path(plot)
+    from ..lgmr import load
+
+    grounding = load(model, device=device).ground(video, paragraphs)
+    for number, (text, (start, end)) in enumerate(zip(paragraphs, grounding.spans, strict=True), 1):
+        row = {"id": str(number), "query": text, "spans": [[start, end]]}
+        print(json.dumps(row) if as_json else f"{start:.1f} to {end:.1f} s: {text}")
+    if plot is not None:
+        plot_synopsis(grounding, plot)
+
+
+def _show(figures: dict[str, float], as_json: bool) -> None:
+    lines = (f"{name:<12}{value:>9,{'d' if isinstance(value, int) else '.2f'}}" for name, value in figures.items())
+    print(json.dumps(figures) if as_json else "\n".join(lines))

@@ -1,0 +1,168 @@
+"""Synopses: a video's paragraphs in the order of their story, from files of annotations or from plain text."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .._files import StrPath
+from ..data import Sample, read_samples
+from ..data._datasets import read_dataset
+from ..data._datasets._records import reading
+from ..data._samples import SLACK_S
+from ..data._text import Row, read_rows, read_text
+from ..data._values import Span, choose, to_seconds, to_spans, to_text
+from ..data._video_folder import VideoFolder
+
+FORMATS = ("samples", "synopground", "activitynet_captions")
+MAX_PARAGRAPHS = 256
+_MAX_SYNOPSIS_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    """One query. It has no text where only its features were published."""
+
+    id: str
+    text: str | None
+    spans: tuple[Span, ...]
+    where: str
+
+
+@dataclass(frozen=True)
+class Synopsis:
+    """The paragraphs of one video, or of its window from `start` to `end`. `name` is the stem of its feature files."""
+
+    name: str
+    source: Any
+    paragraphs: tuple[Paragraph, ...]
+    duration: float | None = None
+    start: float = 0.0
+    end: float = math.inf
+
+    def __post_init__(self) -> None:
+        check_paragraph_count(len(self.paragraphs), self.where)
+
+    @property
+    def where(self) -> str:
+        """`file:line`, to begin a message with."""
+        return self.paragraphs[0].where
+
+
+def check_paragraph_count(count: int, where: str) -> None:
+    """Refuse a synopsis with no paragraph, or with absurdly many."""
+    if not 1 <= count <= MAX_PARAGRAPHS:
+        raise ValueError(f"{where}: has {count:,} paragraphs; a video takes 1 to {MAX_PARAGRAPHS}")
+
+
+def read_paragraphs(path: StrPath) -> list[str]:
+    """The paragraphs of a text file. Blank lines divide them; in a file with none, each line is a paragraph."""
+    text = read_text(path, limit_bytes=_MAX_SYNOPSIS_BYTES).replace("\ufeff", "").replace("\x1a", "").strip()
+    blocks = re.split(r"\n\s*\n", text)
+    paragraphs = [" ".join(block.split()) for block in (blocks if len(blocks) > 1 else text.splitlines())]
+    check_paragraph_count(len(paragraphs), str(path))
+    return paragraphs
+
+
+def read_synopses(path: StrPath, format: str = "samples", videos: StrPath | None = None) -> list[Synopsis]:
+    """The synopses of a file, with their spans as written. With `videos`, each video is looked up in that folder."""
+    if choose(format, FORMATS, "format") == "synopground":
+        synopses = _synopground(Path(path), videos)
+    elif format == "samples":
+        synopses = list(_by_video(read_samples(path, videos), None))
+    else:
+        synopses = list(_by_video(read_dataset(format, path), None if videos is None else VideoFolder(videos)))
+    outside = [
+        paragraph.where
+        for synopsis in synopses
+        for paragraph in synopsis.paragraphs
+        for span in paragraph.spans
+        if min(span) < 0 or max(span) > (synopsis.duration or math.inf) + SLACK_S
+    ]
+    if outside:
+        warnings.warn(f"{outside[0]}: a span reaches outside its video (1 of {len(outside):,})", stacklevel=2)
+    return synopses
+
+
+def without_empty_spans(synopses: Iterable[Synopsis]) -> list[Synopsis]:
+    """The synopses as training needs them. Each span that holds none of its video is named in a warning."""
+    kept = []
+    for synopsis in synopses:
+        last = min(synopsis.end, synopsis.duration or math.inf)
+        paragraphs = []
+        for paragraph in synopsis.paragraphs:
+            spans = tuple(span for span in paragraph.spans if max(span[0], synopsis.start) < min(span[1], last))
+            for span in sorted(set(paragraph.spans) - set(spans)):
+                cause = f"span {list(span)} of {paragraph.id!r} is empty, reversed or outside the video"
+                warnings.warn(f"{paragraph.where}: {cause}; left out", stacklevel=2)
+            paragraphs += [replace(paragraph, spans=spans)] if spans else []
+        kept += [replace(synopsis, paragraphs=tuple(paragraphs))] if paragraphs else []
+    return kept
+
+
+def _by_video(samples: Iterable[Sample], folder: VideoFolder | None) -> Iterator[Synopsis]:
+    """Paragraphs keep the file's order. Sorting them by their spans would hand the model a part of the answer."""
+    groups: dict[object, list[Sample]] = {}
+    for sample in samples:
+        if sample.task not in ("grounding", "captioning"):
+            raise ValueError(f'{sample.where}: a paragraph is a sample with "query" or "caption", and "spans"')
+        groups.setdefault(sample.video_key, []).append(sample)
+    for group in groups.values():
+        first = group[0]
+        yield Synopsis(
+            name=Path(first.video).stem if isinstance(first.video, str) else first.id,
+            source=(first if folder is None else folder.locate(first)).source,
+            paragraphs=tuple(Paragraph(s.id, s.query or s.caption, s.spans, s.where) for s in group),
+            duration=_one_duration([(sample.duration, sample.where) for sample in group]),
+            start=first.start or 0.0,
+            end=first.end or math.inf,
+        )
+
+
+def _one_duration(claims: Sequence[tuple[float | None, str]]) -> float | None:
+    given = [(duration, where) for duration, where in claims if duration is not None]
+    for duration, where in given:
+        if abs(duration - given[0][0]) > SLACK_S:
+            raise ValueError(f"{where}: the duration is {duration}, but {given[0][0]} for this video at {given[0][1]}")
+    return given[0][0] if given else None
+
+
+def _synopground(path: Path, videos: StrPath | None) -> list[Synopsis]:
+    """One row a paragraph. `qid` names the video, as DRAMA-EPISODE, and its files are DRAMA_EPISODE."""
+    groups: dict[str, dict[int, tuple[Paragraph, float]]] = {}
+    for line, row in read_rows(path):
+        with reading(path, line):
+            name, number, paragraph, duration = _synopground_row(row, f"{path}:{line}")
+            first, _ = groups.setdefault(name, {}).setdefault(number, (paragraph, duration))
+            if first is not paragraph:
+                raise ValueError(f"paragraph {number} of {row['qid']!r} comes twice, first at {first.where}")
+    if not groups:
+        raise ValueError(f"{path}: holds no paragraphs")
+    folder = None if videos is None else VideoFolder(videos)
+    synopses = []
+    for name, rows in groups.items():
+        paragraphs = tuple(rows[number][0] for number in sorted(rows))
+        source = f"{name}.mp4" if folder is None else str(folder._find(f"{name}.mp4", paragraphs[0].where))
+        stated = _one_duration([(claim, paragraph.where) for paragraph, claim in rows.values()])
+        synopses.append(Synopsis(name, source, paragraphs, stated))
+    return synopses
+
+
+def _synopground_row(row: Row, where: str) -> tuple[str, int, Paragraph, float]:
+    qid, number = to_text(row["qid"]), to_text(row["paragraph_number"])
+    spans, duration = to_spans(row["relevant_windows"]), to_seconds(row["duration"])
+    text = None if row.get("query") is None else to_text(row["query"])
+    if not qid or Path(qid).name != qid:
+        raise ValueError(f"qid is {qid!r:.60}; it must name a video, with no folder")
+    if not number.isdecimal():
+        raise ValueError(f"paragraph_number is {number!r:.60}; it must be a whole number")
+    if duration <= 0:
+        raise ValueError(f"duration is {duration}; it must be above 0")
+    if not spans:
+        raise ValueError("relevant_windows is empty; write [[start, end]]")
+    if text == "":
+        raise ValueError("the paragraph is empty; write its query, or remove the row")
+    return qid.replace("-", "_"), int(number), Paragraph(f"{qid}_{int(number)}", text, spans, where), duration
