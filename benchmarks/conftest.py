@@ -23,9 +23,10 @@ def race(benchmark, device):
 
     The jobs take turns, so that a busy machine slows all alike. pytest-benchmark records the first, which is ours.
     One untimed round warms up. Then come `rounds` rounds, or more if `seconds` allow.
+    Without `warm_up` there are exactly `rounds` rounds.
     """
 
-    def race(jobs, seconds=1.0, rounds=3):
+    def race(jobs, seconds=1.0, rounds=3, warm_up=True):
         times = {name: [] for name in jobs}
         ours, *rivals = jobs
 
@@ -40,12 +41,13 @@ def race(benchmark, device):
             for name in rivals:
                 run(name)
 
-        for name in jobs:
-            run(name)
-        round_s = sum(taken.pop() for taken in times.values())
+        if warm_up:
+            for name in jobs:
+                run(name)
+            round_s = sum(taken.pop() for taken in times.values())
+            rounds = max(rounds, min(int(seconds / round_s), 1000))
         if benchmark.disabled:
             run_rivals()
-        rounds = max(rounds, min(int(seconds / round_s), 1000))
         benchmark.pedantic(lambda: run(ours), setup=run_rivals, rounds=rounds)
         best = {name: min(taken) for name, taken in times.items()}
         benchmark.extra_info["best_s"] = best
