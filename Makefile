@@ -23,7 +23,8 @@ test: .venv/dev
 test-oldest: .venv/dev
 	test -d .venv/oldest || { $(PIP) --target .venv/oldest.partial --upgrade 'transformers==$(OLDEST_TRANSFORMERS)' \
 		&& rm -rf .venv/oldest.partial/numpy* && mv .venv/oldest.partial .venv/oldest; }
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(MAKE) test ARGS="tests/model tests/inference --ignore tests/model/variants"
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(MAKE) test ARGS="-p xdist tests/model tests/inference --ignore tests/model/variants"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Progress bars that show on a terminal and stay quiet in a pipe."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ _terminal = Lock()  # The outermost step owns the terminal; steps inside or besi
 @contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
     """Show a bar on stderr while the block runs. Yields a function that advances it by an amount."""
-    if not sys.stderr.isatty() or not _terminal.acquire(blocking=False):
+    watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"  # Ranks share one terminal.
+    if not watched or not _terminal.acquire(blocking=False):
         yield lambda amount: None
         return
     try:
