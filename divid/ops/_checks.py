@@ -1,7 +1,5 @@
 """What the operators accept. The kernels trust everything that passes here."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -68,6 +66,6 @@ def checked_scale(operator: str, scale: float | None, head_dim: int) -> float:
         return head_dim**-0.5
     if not isinstance(scale, (int, float)) or isinstance(scale, bool):
         raise TypeError(f"{operator}: scale must be a number or None, not {scale!r}")
-    if not 0 < scale < math.inf:
-        raise ValueError(f"{operator}: scale is {scale}; it must be positive and finite")
+    if not 1e-30 <= scale <= 1e30:  # The kernels hold it in float32.
+        raise ValueError(f"{operator}: scale is {scale}; it must be from 1e-30 to 1e30")
     return float(scale)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._backends import kernels
 
@@ -21,6 +20,10 @@ def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callabl
         _LIBRARY.impl(name, kernel, device)
     torch.library.register_fake(f"divid::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.divid, name).default
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise RuntimeError('the native kernels have no second derivative; pass backend="torch"')
 
 
 def _frame_scores(q: Tensor, *rest: Any) -> Tensor:
@@ -42,13 +45,14 @@ frame_scores = _define(
 
 
 def _select_keyframes(scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return kernels(scores.device.type).select_keyframes(scores, *rest)
+    indices, keyframes = kernels(scores.device.type).select_keyframes(scores, *rest)
+    return keyframes, indices  # opcheck cannot differentiate an operator whose first output is an integer.
 
 
 def _select_keyframes_fake(
     scores: Tensor, features: Tensor, table: Tensor, bounds: Sequence[int], top_k: int, selected: int
 ) -> tuple[Tensor, Tensor]:
-    return features.new_empty(selected, dtype=torch.int64), features.new_empty((selected, *features.shape[1:]))
+    return features.new_empty((selected, *features.shape[1:])), features.new_empty(selected, dtype=torch.int64)
 
 
 def _select_keyframes_backward(keyframes_grad: Tensor, indices: Tensor, frames: int) -> Tensor:
@@ -60,12 +64,11 @@ def _select_keyframes_backward_fake(keyframes_grad: Tensor, indices: Tensor, fra
 
 
 def _save_selection(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[0])
+    ctx.save_for_backward(output[1])
     ctx.frames = inputs[1].shape[0]
 
 
-@once_differentiable
-def _selection_grads(ctx: Any, _: Tensor, keyframes_grad: Tensor) -> tuple[Tensor | None, ...]:
+def _selection_grads(ctx: Any, keyframes_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return None, select_keyframes_backward(keyframes_grad, *ctx.saved_tensors, ctx.frames), None, None, None, None
 
 
@@ -113,7 +116,6 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     ctx.set_materialize_grads(False)
 
 
-@once_differentiable
 def _attention_grads(ctx: Any, out_grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if out_grad is None:
         return (None,) * 10
@@ -134,3 +136,6 @@ dual_attention_backward = _define(
     _dual_attention_backward_fake,
 )
 torch.library.register_autograd("divid::dual_attention", _attention_grads, setup_context=_save_attention, lib=_LIBRARY)
+
+for _name in ("select_keyframes_backward", "dual_attention_backward"):
+    torch.library.register_autograd(f"divid::{_name}", _refuse_second_derivative, lib=_LIBRARY)

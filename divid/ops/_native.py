@@ -1,7 +1,7 @@
 """Calls into the extension. Tensors become the structs of csrc/params.h, written as tuples in field order."""
 
+import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +26,12 @@ class Kernels:
     def frame_scores(
         self, q: Tensor, k: Tensor, frame_of_row: Tensor, table: Tensor, bounds: Sequence[int], scale: float
     ) -> Tensor:
-        q, k, frame_of_row = _aligned(q), _aligned(k), frame_of_row.contiguous()
+        copies: list[Tensor] = []
+        frame_of_row = frame_of_row.contiguous()
         scores = q.new_empty((bounds[0], bounds[-1]), dtype=torch.float32)
         layout = (table.data_ptr(), *bounds)
-        params = (layout, _shape(q, k, scale), _heads(q), _heads(k), frame_of_row.data_ptr(), scores.data_ptr())
+        heads = (_heads(q, copies), _heads(k, copies))
+        params = (layout, _shape(q, k, scale), *heads, _address(frame_of_row), scores.data_ptr())
         self._run(self.module.frame_scores, params, q.device)
         return scores
 
@@ -37,12 +39,12 @@ class Kernels:
         self, scores: Tensor, features: Tensor, table: Tensor, bounds: Sequence[int], top_k: int, selected: int
     ) -> tuple[Tensor, Tensor]:
         scores = scores.float().contiguous()
-        if not features[:1].is_contiguous():
+        if not (features.is_contiguous() or features[:1].is_contiguous()):
             features = features.contiguous()
         indices = features.new_empty(selected, dtype=torch.int64)
         keyframes = features.new_empty((selected, *features.shape[1:]))
         frame_bytes, stride_bytes = (n * features.itemsize for n in (features.shape[1:].numel(), features.stride(0)))
-        source = (scores.data_ptr(), features.data_ptr(), frame_bytes, stride_bytes)
+        source = (_address(scores), _address(features), frame_bytes, stride_bytes)
         params = ((table.data_ptr(), *bounds), top_k, *source, selected, indices.data_ptr(), keyframes.data_ptr())
         self._run(self.module.select_keyframes, params, features.device)
         return indices, keyframes
@@ -59,15 +61,16 @@ class Kernels:
         self, tensors: Sequence[Tensor], table: Tensor, bounds: Sequence[int], scale: float, for_backward: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`tensors` are q, k, v, key_k, key_v and router_logits. Returns the output and what the backward needs."""
-        tensors = _prepared(tensors)
+        copies: list[Tensor] = []
         q, branches = tensors[0], 2 if for_backward else 0
-        out = q.new_empty(q.shape)
-        branch_out = q.new_empty((branches, *q.shape), dtype=torch.float32)
-        branch_lse = q.new_empty((branches, *q.shape[:2]), dtype=torch.float32)
+        queries, heads, head_dim = q.shape
+        device = q.device
+        out = torch.empty(queries, heads, head_dim, dtype=q.dtype, device=device)
+        branch_out = torch.empty(branches, queries, heads, head_dim, dtype=torch.float32, device=device)
+        branch_lse = torch.empty(branches, queries, heads, dtype=torch.float32, device=device)
         saved = (branch_out.data_ptr(), branch_lse.data_ptr()) if for_backward else (0, 0)
-        self._run(
-            self.module.dual_attention, (_inputs(tensors, table, bounds, scale), out.data_ptr(), *saved), q.device
-        )
+        params = (_inputs(tensors, table, bounds, scale, copies), out.data_ptr(), *saved)
+        self._run(self.module.dual_attention, params, device)
         return out, branch_out, branch_lse
 
     def dual_attention_backward(
@@ -81,46 +84,55 @@ class Kernels:
         scale: float,
     ) -> list[Tensor]:
         """The gradient of each of `tensors`; the router's is float32."""
-        tensors, out_grad = _prepared(tensors), _aligned(out_grad)
-        grads = [x.new_empty(x.shape) for x in tensors]
-        pointers = (x.data_ptr() for x in (branch_out, branch_lse, *grads))
-        params = (_inputs(tensors, table, bounds, scale), _heads(out_grad), *pointers)
+        copies: list[Tensor] = []
+        grads = [x.new_empty(x.shape) for x in tensors[:5]]
+        grads.append(out_grad.new_empty(tensors[5].shape, dtype=torch.float32))
+        branch_out, branch_lse = branch_out.contiguous(), branch_lse.contiguous()  # An offloading hook may restride.
+        pointers = [x.data_ptr() for x in (branch_out, branch_lse, *grads)]
+        params = (_inputs(tensors, table, bounds, scale, copies), _heads(out_grad, copies), *pointers)
         self._run(self.module.dual_attention_backward, params, out_grad.device)
         return grads
 
     def _run(self, kernel: Any, params: tuple[Any, ...], device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        with torch.cuda.device(device) if on_gpu else nullcontext():
-            stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
-            workers = self.workers or (
-                torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else torch.get_num_threads()
-            )
-            workspace = torch.empty(kernel.workspace_bytes(params, workers), dtype=torch.uint8, device=device)
-            kernel.run(params, (workspace.data_ptr(), stream, workers))
+        if device.type == "cpu":
+            workers, stream = self.workers or torch.get_num_threads(), 0
+        elif device.index == torch.cuda.current_device():
+            workers, stream = self.workers or _multiprocessors(device), torch.cuda.current_stream(device).cuda_stream
+        else:
+            with torch.cuda.device(device):
+                return self._run(kernel, params, device)
+        workspace = torch.empty(kernel.workspace_bytes(params, workers), dtype=torch.uint8, device=device)
+        kernel.run(params, (workspace.data_ptr(), stream, workers))
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """`x` itself where the kernels can read it in place, else a copy that they can."""
-    offsets = (x.data_ptr(), x.stride(0) * x.itemsize, x.stride(1) * x.itemsize)
-    if x.stride(2) == 1 and not any(offset % 16 for offset in offsets):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _prepared(tensors: Sequence[Tensor]) -> list[Tensor]:
-    *heads, router_logits = tensors
-    return [*map(_aligned, heads), router_logits.float().contiguous()]
+def _address(x: Tensor) -> int:
+    if not x.untyped_storage().nbytes() and x.numel():
+        raise ValueError(f"a tensor of shape {list(x.shape)} has no memory: its storage was freed, as sharding does")
+    return x.data_ptr()
 
 
-def _heads(x: Tensor) -> tuple[int, ...]:
-    return x.data_ptr(), x.shape[0], x.stride(0), x.stride(1)
+def _heads(x: Tensor, copies: list[Tensor]) -> tuple[int, ...]:
+    """`x` in place if the kernels can read it there, or else a copy, which `copies` keeps alive."""
+    address, (row_stride, head_stride, element_stride) = _address(x), x.stride()
+    if element_stride == 1 and (address | (row_stride | head_stride) * x.itemsize) % 16 == 0:
+        return address, x.shape[0], row_stride, head_stride
+    copies.append(x.new_empty(x.shape).copy_(x))
+    return copies[-1].data_ptr(), x.shape[0], *copies[-1].stride()[:2]
 
 
 def _shape(q: Tensor, k: Tensor, scale: float) -> tuple[float, ...]:
-    return _DTYPES[q.dtype], q.shape[1], k.shape[1], q.shape[2], scale
+    _, heads, head_dim = q.shape
+    return _DTYPES[q.dtype], heads, k.shape[1], head_dim, scale
 
 
-def _inputs(tensors: Sequence[Tensor], table: Tensor, bounds: Sequence[int], scale: float) -> tuple[Any, ...]:
-    *heads, router_logits = tensors
-    shape = _shape(heads[0], heads[1], scale)
-    return (table.data_ptr(), *bounds), shape, *map(_heads, heads), router_logits.data_ptr()
+def _inputs(
+    tensors: Sequence[Tensor], table: Tensor, bounds: Sequence[int], scale: float, copies: list[Tensor]
+) -> tuple[Any, ...]:
+    heads = [_heads(x, copies) for x in tensors[:5]]
+    copies.append(tensors[5].float().contiguous())
+    return (table.data_ptr(), *bounds), _shape(tensors[0], tensors[1], scale), *heads, _address(copies[-1])

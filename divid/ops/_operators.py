@@ -79,7 +79,8 @@ def select_keyframes(
     dtype = scores.dtype if scores.dtype == torch.float64 else features.dtype
     if runs_natively(name, backend, features.device, dtype, None):
         selected = sum([min(top_k, frames) for frames in layout._frame_counts])
-        return _library.select_keyframes(scores, features, layout._table, layout._bounds, top_k, selected)
+        keyframes, indices = _library.select_keyframes(scores, features, layout._table, layout._bounds, top_k, selected)
+        return indices, keyframes
     return _reference.select_keyframes(scores, features, layout, top_k)
 
 
