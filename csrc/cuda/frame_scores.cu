@@ -12,13 +12,14 @@ struct Arguments {
   SplitGrid grid;
   Splits key_tiles;  // splits of one tile each
   int parts;         // how many blocks share the voters of one tile and head
-  float* split_lse;  // [segments, kv_heads, splits, folded voters in whole tiles]
+  float* split_lse;  // [segments, kv_heads, query tiles, splits, kTileRows]
   float* key_mass;   // [segments, key tiles, parts, kv_heads, kTileRows]; not written for a tile with no frame
   Range* frames_in;  // [segments, key tiles]: no other frame has a row in the tile
 
-  DIVID_DEVICE float* lse_of(int segment, int kv_head, int split) const {
-    const int64_t index = (int64_t{segment} * grid.kv_heads + kv_head) * grid.splits.count + split;
-    return split_lse + index * grid.query_tiles * kTileRows;
+  // Of the tile of voters from `first_row` on.
+  DIVID_DEVICE float* lse_of(int segment, int kv_head, int first_row) const {
+    const int64_t rows_before = int64_t{segment * grid.kv_heads + kv_head} * grid.query_tiles * kTileRows + first_row;
+    return split_lse + rows_before * grid.splits.count;
   }
 
   DIVID_DEVICE int64_t tile_index(int segment, int tile) const { return int64_t{segment} * key_tiles.count + tile; }
@@ -57,10 +58,10 @@ DIVID_KERNEL sum_split(const Arguments args) {
   }
 
   softmax.finish();
-  float* lse = args.lse_of(task.segment_index, task.kv_head, task.split);
+  float* lse = args.lse_of(task.segment_index, task.kv_head, task.first_row) + task.split * kTileRows;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (own_column() == 0) store_global(lse + task.row(half), softmax.log_sum_exp(half));
+    if (own_column() == 0) store_global(lse + own_row(half), softmax.log_sum_exp(half));
   }
 }
 
@@ -73,14 +74,13 @@ struct VoterTile {
   DIVID_DEVICE void fetch(const Arguments& args, const FoldedQueries& voters, const float* split_lse, int first) {
     q.start_copy(voters.source<T>(args.params.q, first));
     const int row = thread_index() / 2, count = args.grid.splits.count;
-    const int64_t stride = args.grid.query_tiles * kTileRows;
     float maximum = -kInfinity, sum = 0.f;
     for (int first_split = thread_index() % 2; first_split < count; first_split += 2 * kBatch) {
+      const float* source = split_lse + (first_split * kTileRows + row);
       float parts[kBatch], highest = maximum;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int split = first_split + 2 * i;
-        parts[i] = split < count ? load_global(split_lse + split * stride + first + row) : -kInfinity;
+        parts[i] = first_split + 2 * i < count ? load_global(source + 2 * i * kTileRows) : -kInfinity;
         highest = fmaxf(highest, parts[i]);
       }
       sum *= fast_exp2(maximum - shift_for(highest));
@@ -133,28 +133,32 @@ DIVID_KERNEL weigh_keys(const Arguments args) {
   float mass[2] = {};
   if (first_row < voters.rows) {
     auto& stages = shared_memory<VoterTile<T, kDim>[2]>();
-    const float* split_lse = args.lse_of(segment_index, kv_head, 0);
+    const auto fetch = [&](int stage, int first) {
+      stages[stage].fetch(args, voters, args.lse_of(segment_index, kv_head, first), first);
+    };
     stages[1].q.start_copy(KeyHead<T>(params.k, kv_head).rows(rows.start, rows.stop));
-    stages[0].fetch(args, voters, split_lse, first_row);
+    fetch(0, first_row);
     wait_for_copies();
     sync_threads();  // The keys have landed, in the stage that is not yet in use.
     const Operand<T, kDim> keys(stages[1].q);
     // Rows past the end of `rows` need no mask, for nothing reads their mass.
     const bool causal = args.key_tiles.region(tile) == kText;
-    const auto first_voter = [&](int half) {
-      return causal ? voters.first_to_see_text(lesser(rows.start + own_row(half), rows.stop - 1)) : 0;
-    };
-    const int first_to_see[2] = {first_voter(0) - own_column(), first_voter(1) - own_column()};
 
 #pragma unroll 1
     for (int first = first_row, stage = 0; first < voters.rows; first += step, stage ^= 1) {
       wait_for_copies();
       sync_threads();  // This stage has landed, and every warp is done with the other.
-      if (first + step < voters.rows) stages[stage ^ 1].fetch(args, voters, split_lse, first + step);
+      if (first + step < voters.rows) fetch(stage ^ 1, first + step);
 
-      multiply_transposed(keys, stages[stage].q).for_each([&](float x, int half, int offset) {
-        const float logit = x * log2_scale(params.shape) - stages[stage].lse_at(offset);
-        mass[half] += fast_exp2(offset >= first_to_see[half] - first ? logit : -kInfinity);
+      Accumulator<kTileRows> products = multiply_transposed(keys, stages[stage].q);
+      if (causal) {
+        products.for_each([&](float& x, int half, int offset) {
+          const int first_to_see = voters.first_to_see_text(lesser(rows.start + own_row(half), rows.stop - 1));
+          x = offset >= first_to_see - first - own_column() ? x : -kInfinity;
+        });
+      }
+      products.for_each([&](float x, int half, int offset) {
+        mass[half] += fast_exp2(x * log2_scale(params.shape) - stages[stage].lse_at(offset));
       });
     }
   }

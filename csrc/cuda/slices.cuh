@@ -11,9 +11,9 @@ struct Slices {
   int64_t words, length;  // of a frame and of a slice
   int count;
 
-  // Enough slices to keep the memory busy, none shorter than one batch of loads.
+  // Enough slices that the last few blocks hardly matter, but none shorter than one batch of loads.
   Slices(int64_t frames, int64_t frame_words, int multiprocessors) : words(frame_words) {
-    constexpr int kStep = kBatch * kThreads, kBlocksEach = 8;
+    constexpr int kStep = kBatch * kThreads, kBlocksEach = 32;
     const int64_t steps = std::max<int64_t>(ceil_div(words, kStep), 1);
     const int64_t wanted = ceil_div(int64_t{kBlocksEach} * multiprocessors, std::max<int64_t>(frames, 1));
     length = ceil_div(steps, wanted) * kStep;

@@ -1,0 +1,27 @@
+"""`python -m tests.cuda.generated_layouts (emulator | gpu) COUNT` checks the kernels, for a sanitizer to watch."""
+
+import sys
+
+import torch
+
+from divid.ops._backends import EXTENSION
+from divid.ops._native import Kernels
+from tests.ops.cases import assert_accurate, overlapping_case, random_case, run
+
+
+def main(target, count):
+    for seed in range(100, 100 + count):
+        make_case = (random_case, overlapping_case)[seed // 2 % 2]
+        case, workers = make_case(seed, (torch.bfloat16, torch.float16)[seed % 2], (64, 128)), (108, 4, 1)[seed % 3]
+        if target == "gpu":
+            results = run(case.to("cuda"), Kernels(EXTENSION.cuda, workers))
+        else:
+            from tests.emulator import Emulator
+
+            results = run(case, Emulator(sanitize=True).kernels(workers))
+        assert_accurate(case, {name: x.cpu() for name, x in results.items()})
+    print(f"{count} layouts are right")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
