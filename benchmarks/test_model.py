@@ -58,8 +58,8 @@ def encode(model, inputs):
     """What `open` does once the tower has run."""
     cache = DividCache(spare_rows=1024)
     with torch.no_grad():
-        video = inputs["input_ids"][:, : -paper.QUESTION_ROWS]
-        model._encode_video(video, inputs["video_layout"], inputs["tower_features"], cache)
+        video = {name: inputs[name][:, : -paper.QUESTION_ROWS] for name in ("input_ids", "attention_mask")}
+        model._encode_video(inputs | video, model._features(None, inputs["tower_features"]), cache)
     return cache
 
 

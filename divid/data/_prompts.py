@@ -24,6 +24,9 @@ class Prompts:
     evidence: str = "Then give the start and end, in seconds, of the part of the video that shows it."
     evidence_answer: str = "{answer}\nFrom {spans}."
     neutral: str = "Describe the video."
+    frame_question: str = 'Does this frame show "{query}"? Answer yes or no.'
+    frame_yes: str = "Yes"
+    frame_no: str = "No"
 
     def __post_init__(self) -> None:
         for field in fields(self):

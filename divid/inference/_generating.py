@@ -52,7 +52,8 @@ def generate(
     past = torch.tensor(seen).expand(len(continuations), -1)
     before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
     inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
-    inputs["input_ids"] = inputs["input_ids"].to(model.device)  # The masks stay on the host, which reads them.
+    if model.device.type != "meta":  # The masks stay on the host, which reads them.
+        inputs["input_ids"] = inputs["input_ids"].to(model.device)
     options = {"do_sample": False, "pad_token_id": processor._pad_id, **options, "return_dict_in_generate": False}
     options.setdefault("eos_token_id", model.generation_config.eos_token_id or processor._stop_id)
     if stream is not None:
@@ -66,11 +67,11 @@ def generate(
     replies = []
     for sequence, tokens in enumerate(output[:, inputs["input_ids"].shape[1] :].tolist()):
         stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
-        replies.append(Reply(tokens[:stop], stop is not None, *choices(evidence, last_turn[sequence])))
+        replies.append(Reply(tokens[:stop], stop is not None, *_choices(evidence, last_turn[sequence])))
     return replies
 
 
-def choices(evidence: Evidence, turn: int) -> tuple[Tensor, list[list[int]], Tensor]:
+def _choices(evidence: Evidence, turn: int) -> tuple[Tensor, list[list[int]], Tensor]:
     """One turn's scores, keyframes and gates. They are empty for a model that has no spatial branch."""
 
     def by_layer(values: dict[int, list[Tensor]]) -> Tensor:

@@ -1,24 +1,51 @@
-"""Grounding for a model that cannot write timestamps: score each frame for the query, then find the best run."""
+"""Grounding for a model that cannot write timestamps: ask each frame if it shows the query, and find the best run."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from torch import Tensor
 
-from ..model import DividForConditionalGeneration, DividProcessor, Evidence
+from .._progress import track
+from ..model import DividForConditionalGeneration, DividProcessor
+from ..model._cache import DividCache
 from ..model._tokens import pad
+from ..model._video_rows import VideoRows
 from ._encoded import Encoded, Timeline
-from ._generating import choices
+
+_FRAMES_A_BATCH = 16
 
 
-def query_scores(
-    model: DividForConditionalGeneration, processor: DividProcessor, encoded: Encoded, query: str
-) -> Tensor:
-    inputs = pad([processor._turn(query), processor._turn(processor.prompts.neutral)], [0, 0], processor._pad_id)
-    del inputs["labels"]
-    model(**inputs, cache=encoded.cache.fork([0, 0]), logits_to_keep=1, evidence=(evidence := Evidence()))
-    return (choices(evidence, 0)[0].log() - choices(evidence, 1)[0].log()).mean(0)
+class FrameScorer:
+    """Each frame as a picture by itself, in high resolution: encoded once from the tower's output, for all queries."""
+
+    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor, encoded: Encoded) -> None:
+        assert encoded.cache.store is not None
+        self._model, self._processor = model, processor
+        still = processor._prefix([0.0], rows=VideoRows.whole(model.config))
+        self._batches = []
+        for features in track(encoded.cache.store.features.split(_FRAMES_A_BATCH), "Looking at each frame"):
+            inputs, cache = pad([still] * len(features), range(len(features)), processor._pad_id), DividCache()
+            model._encode_video(inputs, features, cache, stills=True)
+            self._batches.append(cache)
+
+    def scores(self, query: str) -> list[float]:
+        """Each frame's logit of yes against no."""
+        prompts, scores = self._processor.prompts, []
+        question = self._processor._turn(prompts.frame_question.format(query=query.strip()))
+        for cache in self._batches:
+            tokens = pad([question], [0], self._processor._pad_id)["input_ids"].expand(len(cache.conversations), -1)
+            logits = self._model(tokens, cache=cache.fork(), logits_to_keep=1).logits[:, 0].float()
+            yes, no = (
+                logits[:, self._first_tokens(word)].logsumexp(1) for word in (prompts.frame_yes, prompts.frame_no)
+            )
+            scores += (yes - no).tolist()
+        return scores
+
+    def _first_tokens(self, word: str) -> list[int]:
+        """The token that starts `word` as an answer, and that of its lower case. A lone space is no evidence."""
+        processor = self._processor
+        spellings = [processor._safe(processor._format.answer_start, text) for text in (word, word.lower())]
+        return sorted({next((t for t in ids if processor.tokenizer.decode([t]).strip()), ids[0]) for ids in spellings})
 
 
 def best_span(scores: Sequence[float], timeline: Timeline) -> tuple[float, float]:

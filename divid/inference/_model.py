@@ -117,7 +117,7 @@ class VideoModel:
                 thumbnails = F.interpolate(frames, _THUMBNAIL_SIDE, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
                 frames = self.model.tower(frames)
             with progress("Encoding"):
-                self.model._encode_video(inputs["input_ids"], inputs["video_layout"], frames, cache)
+                self.model._encode_video(inputs, self.model._features(None, frames), cache)
         return Encoded(timeline=timeline, tokens=prefix.ids, cache=cache, thumbnails=thumbnails)
 
     def _digest(self) -> str:

@@ -16,7 +16,7 @@ from . import _encoded
 from ._answer import Answer, word_gates
 from ._encoded import Encoded
 from ._generating import Reply, generate
-from ._grounding import best_span, query_scores
+from ._grounding import FrameScorer, best_span
 
 if TYPE_CHECKING:
     from ._model import VideoModel
@@ -36,6 +36,7 @@ class Video:
 
     def __init__(self, owner: "VideoModel", encoded: Encoded) -> None:
         self._owner, self._encoded = owner, encoded
+        self._scorer: FrameScorer | None = None
 
     @property
     def times(self) -> list[float]:
@@ -94,9 +95,11 @@ class Video:
             answers = self.ask_many(prompts, **({"max_new_tokens": _GROUNDING_TOKENS} | generation))
             return [replace(answer, question=query) for answer, query in zip(answers, queries, strict=True)]
         answers = []
-        for query, answer in zip(queries, self.ask_many(queries, max_new_tokens=1), strict=True):
+        evidence = self.ask_many(queries, max_new_tokens=1)  # For the keyframes and the gates.
+        for query, answer in track(zip(queries, evidence, strict=True), "Grounding", len(queries)):
             with self._owner._running():
-                scores = query_scores(model, processor, self._encoded, query).tolist()
+                self._scorer = self._scorer or FrameScorer(model, processor, self._encoded)
+                scores = self._scorer.scores(query)
             spans = [best_span(scores, timeline)]
             text = processor.prompts.answer_grounding(spans)
             answers.append(replace(answer, text=text, spans=spans, source="scores", truncated=False, scores=scores))

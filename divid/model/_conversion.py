@@ -68,6 +68,8 @@ def from_vlm(name: StrPath, *, dtype: torch.dtype | str = "auto", **settings: An
         raise ValueError(f"{name}: a {kind!r} model cannot be converted whole; SmolVLM2 and LLaVA-OneVision can")
     # A low gate keeps the VLM's habits: its text attends much as it did, and the keyframes add detail.
     parts = _Parts(config={"num_frames": 32, "num_keyframes": 8, "spatial_gate": 0.1, **_HALF_MEAN})
+    if settings.get("framework", "divid") == "divid":  # Untrained attention favours frames by their place alone.
+        parts.config["selection"] = "debiased"
     VLMS[kind](parts, name, dtype)
     parts.take_normalisation(name)
     return _assemble(parts, name, settings)

@@ -1,5 +1,7 @@
 """The language model: its embeddings and the loop over layers."""
 
+from math import isqrt
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,6 @@ from ._plan import Plan
 from ._planner import Packed
 from ._rotary import Rotary, angles_at
 from ._tower import pool
-from ._video_rows import VideoRows
 from .variants._choice import layer_class
 
 
@@ -24,18 +25,16 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layer_class(config)(config, index) for index in range(text.num_hidden_layers))
         self.norm = backbone_module(text, "RMSNorm", text.hidden_size, eps=text.rms_norm_eps)
         self.rotary_emb = backbone_module(text, "RotaryEmbedding", text)
-        self.video_rows = VideoRows.of(config)
-        self.frame_grid = config.keyframe_grid if config.framework == "full" else config.temporal_grid
 
     def embed(self, packed: Packed, features: Tensor) -> Tensor:
         """The tokens' embeddings (Eq. 3), with pooled frames in their places (Eq. 2)."""
         hidden = self.embed_tokens(packed.tokens)
         if not (packed.plan.video_rows or self.training):
             return hidden
-        table = [pool(features, self.frame_grid).flatten(0, 1)]
+        table = [pool(features, isqrt(packed.geometry.per_frame)).flatten(0, 1)]
         if self.video_end is not None:
             table.append(self.video_end(packed.tokens.new_zeros(1)))
-        if self.video_rows.slow_frames:
+        if packed.geometry.slow_frames:
             table.append(features.flatten(0, 1))
         rows = torch.cat([part.to(hidden) for part in table]).index_select(0, packed.frame_sources.to(hidden.device))
         return hidden.index_copy(0, packed.frame_rows.to(hidden.device), rows)

@@ -30,6 +30,9 @@ class DividGenerationMixin(GenerationMixin):
                 )
         return super().generate(*args, **kwargs, **({} if cache is None else {CACHE_NAME: cache}))
 
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name != CACHE_NAME})
+
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
     ) -> dict[str, Any]:
@@ -79,4 +82,4 @@ class DividGenerationMixin(GenerationMixin):
         elif model_kwargs.get(CACHE_NAME) is None:
             model_kwargs[CACHE_NAME] = DividCache()
         else:
-            model_kwargs[CACHE_NAME]._is_user_defined = True  # Or a GPU may run one step past the end of the text.
+            model_kwargs[CACHE_NAME]._is_user_defined = True  # Or `generate` may run a step past the end of the text.

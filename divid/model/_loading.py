@@ -29,8 +29,11 @@ def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "
     check_settings(settings)
     if read_settings(name, "processor_config.json") is None:
         raise ValueError(f"{name}: it has no processor; save one there with processor.save_pretrained")
+    saved = read_settings(name, "config.json") or {}
+    if settings.get("framework", "divid") != "divid":  # A rival has no use for the saved rule.
+        saved.pop("selection", None)
     try:
-        config = DividConfig(**((read_settings(name, "config.json") or {}) | settings))
+        config = DividConfig(**(saved | settings))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     with quiet_transformers():

@@ -109,6 +109,8 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         """
         cache = pop_cache({"cache": cache, "past_key_values": kwargs.pop("past_key_values", None)})
         _check_call(input_ids, cache, kwargs)
+        if not (logits_to_keep is None or (isinstance(logits_to_keep, int) and logits_to_keep >= 0)):
+            raise ValueError(f"logits_to_keep is {logits_to_keep!r}; it must be a number of last columns, or 0 for all")
         if cache is None and use_cache:
             cache = DividCache()
         continuing = cache is not None and cache.store is not None
@@ -138,12 +140,15 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE_NAME: cache})
         return output.to_tuple() if return_dict is False else output
 
-    def _encode_video(self, input_ids: Tensor, video_layout: Tensor, tower_features: Tensor, cache: DividCache) -> None:
+    def _encode_video(
+        self, inputs: dict[str, Tensor], features: Tensor, cache: DividCache, stills: bool = False
+    ) -> None:
         """Fill a new cache with lead and video rows alone, for any number of questions."""
-        features = self._features(None, tower_features)
-        packed, *_ = self._prepare(input_ids, None, None, None, video_layout, features, cache, -1, None)
+        limits = {"past_columns": 0, "frames": len(features), "vocabulary": self.config.text_config.vocab_size}
+        pieces = read_batch(inputs["input_ids"], inputs["attention_mask"], None, inputs["video_layout"], None, **limits)
+        packed = pack(self.config, pieces, features, cache, stills=stills)
         self.model(self.model.embed(packed, features), features, packed.plan)
-        packed.commit(cache, input_ids.shape[1])
+        packed.commit(cache, inputs["input_ids"].shape[1])
 
     def _features(self, pixel_values: Tensor | None, tower_features: Tensor | None) -> Tensor:
         """Eq. 1: [frames, keyframe_grid ** 2, hidden]."""
@@ -177,7 +182,7 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         pieces = read_batch(input_ids, attention_mask, voter_mask, video_layout, labels, past_columns=past, **limits)
         packed = pack(self.config, pieces, features, cache, evidence)
         columns = np.arange(input_ids.shape[1])
-        if logits_to_keep == -1 or (logits_to_keep is None and labels is not None):
+        if logits_to_keep is None and labels is not None:
             columns = columns[:0]
         elif logits_to_keep:
             columns = columns[-logits_to_keep:]

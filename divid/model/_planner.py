@@ -28,6 +28,7 @@ class Packed:
 
     plan: Plan
     tokens: Tensor  # [rows]
+    geometry: VideoRows
     frame_rows: Tensor  # the rows that come from frames
     frame_sources: Tensor  # and their places in the table of `VideoRows.sources`
     rows_of: list[Indices]  # for each piece, the row of each token
@@ -44,8 +45,9 @@ class Packed:
 class _Videos:
     """The lead and video rows of a batch. Sequences with the same ones share them."""
 
-    def __init__(self, config: DividConfig, pieces: Sequence[Piece], frames: int) -> None:
-        self._config, self._frames, self._geometry = config, frames, VideoRows.of(config)
+    def __init__(self, config: DividConfig, pieces: Sequence[Piece], frames: int, stills: bool) -> None:
+        self._config, self._frames, self._stills = config, frames, stills
+        self.geometry = VideoRows.whole(config) if stills else VideoRows.of(config)
         self._known: dict[object, Prefix] = {}
         self.rows = 0
         self.tokens: list[Indices] = []
@@ -61,22 +63,23 @@ class _Videos:
         if key in self._known:
             return self._known[key]
         places = piece.lead_rows + np.flatnonzero(tokens[piece.lead_rows :] == self._config.frame_token_id)
-        sources = self._geometry.sources(piece.frames, self._frames)
+        sources = self.geometry.sources(piece.frames, self._frames)
         if len(places) != len(sources):
             raise ValueError(
                 f"sequence {sequence} has {len(places)} frame tokens where this model needs {len(sources)} for "
                 f"{len(piece.frames)} frames; call processor.match(model.config) after changing the model's settings"
             )
-        owners = np.repeat(piece.frames, self._geometry.per_frame)
+        owners = np.repeat(piece.frames, self.geometry.per_frame)
         frame_of_row = np.full(len(tokens), -1)
         frame_of_row[places[: len(owners)]] = owners
         self.tokens.append(tokens)
         self.frame_of_row.append(frame_of_row)
         self.frame_rows.append(self.rows + places)
         self.frame_sources.append(sources)
-        lead = range(self.rows, self.rows + piece.lead_rows)
+        lead_rows, frames = (len(tokens), range(0)) if self._stills else (piece.lead_rows, piece.frames)
+        lead = range(self.rows, self.rows + lead_rows)
         self.rows += len(tokens)
-        prefix = Prefix(lead=lead, video=range(lead.stop, self.rows), frames=piece.frames, index=len(self._known))
+        prefix = Prefix(lead=lead, video=range(lead.stop, self.rows), frames=frames, index=len(self._known))
         self._known[key] = prefix
         return prefix
 
@@ -185,17 +188,21 @@ def pack(
     evidence: Evidence | None = None,
     *,
     decoding: bool = False,
+    stills: bool = False,
 ) -> Packed:
-    """Plan one call. `decoding` makes a plan that can advance until some sequence's block is full."""
+    """Plan one call.
+
+    `decoding` makes a plan that can advance until some sequence's block is full. `stills` puts whole frames in the
+    lead, where both branches see them, so that the text attends as in a plain VLM.
+    """
 
     def on_device(parts: Sequence[ArrayLike], dtype: torch.dtype = torch.int64) -> Tensor:
         joined = np.concatenate([np.zeros(0, np.int64), *parts])
         return torch.from_numpy(joined).to(dtype).to(features.device, non_blocking=True)
 
-    videos = _Videos(config, pieces, len(features))
+    videos = _Videos(config, pieces, len(features), stills)
     tokens = [piece.tokens[piece.prefix_rows :] for piece in pieces]
     voters = [piece.voters[piece.prefix_rows :] for piece in pieces]
-    fresh = cache is None or cache.store is None
     if cache is None or cache.store is None:
         before = [Conversation(prefix=prefix) for prefix in videos.prefix_of]
         frame_of_row = on_device(videos.frame_of_row, torch.int32)
@@ -203,7 +210,7 @@ def pack(
     else:
         before, store = list(cache.conversations), cache.store
 
-    neutral = videos.prefixes if config.selection == "debiased" else []
+    neutral = videos.prefixes if config.selection == "debiased" and not stills else []
     if neutral and not config.neutral_ids:
         raise ValueError("selection 'debiased' needs config.neutral_ids; call processor.match(model.config)")
     for prefix in neutral:
@@ -211,8 +218,8 @@ def pack(
         tokens.append(np.array(config.neutral_ids))
         voters.append(np.ones(len(tokens[-1]), bool))
 
-    # A first call always selects, on no frames if need be, so that every module has a gradient on every rank.
-    selects = fresh or any(votes.any() for votes in voters)
+    # The first text always selects, on no frames if need be, so that every module has a gradient on every rank.
+    selects = cache is None or not cache.keyframes or any(votes.any() for votes in voters)
     before, kept_keys = _keep_keys(before, voters) if selects else (before, [])
     before = _make_room(store, videos.rows, before, [len(votes) for votes in voters])
     text = _Text(config, sum(map(len, kept_keys)))
@@ -250,6 +257,7 @@ def pack(
     return Packed(
         plan=plan,
         tokens=on_device([*videos.tokens, *tokens]),
+        geometry=videos.geometry,
         frame_rows=on_device(videos.frame_rows),
         frame_sources=on_device(videos.frame_sources),
         rows_of=[

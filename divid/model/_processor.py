@@ -151,17 +151,17 @@ class DividProcessor(ProcessorMixin):
             tokens.add(self._question(text, *before, answered=answered), voting=True)
         return tokens
 
-    def _prefix(self, times: Sequence[float], system: str | None = None) -> Tokens:
+    def _prefix(self, times: Sequence[float], system: str | None = None, rows: VideoRows | None = None) -> Tokens:
         """The lead and the video range."""
-        tokens = Tokens(frames=len(times))
+        tokens, rows = Tokens(frames=len(times)), rows or self.video_rows
         tokens.add(self._safe(*self._opening(system)))
         tokens.lead_rows = len(tokens.ids)
-        frame = [self.frame_token_id] * self.video_rows.per_frame
+        frame = [self.frame_token_id] * rows.per_frame
         for time in times:
             written = self.frame_template.replace("{timestamp}", self.prompts.write_timestamp(time))
             before, after = map(self._safe.markup, written.split("{frame}"))
             tokens.add(before + frame + after)
-        tokens.add([self.frame_token_id] * self.video_rows.trailing(len(times)) + self._safe.markup(self.video_suffix))
+        tokens.add([self.frame_token_id] * rows.trailing(len(times)) + self._safe.markup(self.video_suffix))
         tokens.video_rows = len(tokens.ids) - tokens.lead_rows
         return tokens
 

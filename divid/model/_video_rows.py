@@ -30,6 +30,11 @@ class VideoRows:
             end_rows=int(config.video_end_row),
         )
 
+    @classmethod
+    def whole(cls, config: DividConfig) -> Self:
+        """Frames in high resolution and nothing else, as a plain VLM has them."""
+        return cls(per_frame=config.keyframe_grid**2, end_rows=int(config.video_end_row))
+
     def trailing(self, frames: int) -> int:
         """How many rows follow the last of so many frames."""
         return min(self.slow_frames, frames) * self.per_slow_frame + self.end_rows
