@@ -1,0 +1,128 @@
+"""Sub3: captioned clips, each stitched with distractors into a video of its own."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._disk_cache import digest
+from ..data._samples import Part, Sample
+from ..video import read_frames
+from ..video._types import Size
+from ..video._write import save_video
+from ._candidates import Candidate, Ledger, Measure, Window, seeded
+from ._models import ModelSpec
+from ._plan import plan_stitches
+from ._recipe import Sub3
+from ._runner import Runner, Step
+from ._videos import drop_damaged, drop_duplicates, unless_damaged
+
+if TYPE_CHECKING:
+    from ._encoders import TextEncoder, VisualEncoder
+
+Stitch = tuple[Candidate, list[Candidate]]  # A target, and the clips of its video in playing order.
+
+
+def synthesise(
+    candidates: Sequence[Candidate],
+    settings: Sub3,
+    seed: int,
+    models: dict[str, ModelSpec],
+    runner: Runner,
+    ledger: Ledger,
+) -> list[Stitch]:
+    """Embed the clips, and give each its distractors."""
+    clips = drop_repeated_captions(drop_duplicates(candidates, ledger), settings.max_same_caption, ledger)
+    windows = [clip.window for clip in clips]
+    watch = Step("embedding_clips", _embed_clips, {"frames": settings.frames}, models["visual_encoder"])
+    clips, visual = drop_damaged(clips, runner.run(watch, windows, [window.identity for window in windows]), ledger)
+    text = runner.run(
+        Step("embedding_captions", _embed_captions, {}, models["text_encoder"]), [c.caption for c in clips]
+    )
+
+    pools: dict[str, list[int]] = defaultdict(list)
+    for index, clip in enumerate(clips):
+        pools["" if settings.mix_sources else clip.source].append(index)
+    videos: dict[str, list[Candidate]] = {}
+    reasons, met = {}, [np.empty((0, 2))]
+    for name, members in pools.items():
+        pool = [clips[index] for index in members]
+        rows = [np.stack([embeddings[index] for index in members]) for embeddings in (text, visual)]
+        captions, contents = [_words(clip.caption) for clip in pool], [clip.content for clip in pool]
+        plan = plan_stitches(rows[0], rows[1], captions, contents, settings, seeded(seed, "sub3", name))
+        met.append(plan.similarities)
+        for target, order in zip(pool, plan.orders, strict=True):
+            if isinstance(order, str):
+                reasons[target.id] = order
+            else:
+                videos[target.id] = [pool[index] for index in order]
+    for key, values in zip(["max_text_similarity", "max_visual_similarity"], np.concatenate(met).T, strict=True):
+        ledger.measures.append(Measure(f"sub3.{key}", "random pairs of clips", getattr(settings, key), values))
+    return [
+        (each, videos[each.id]) for each in ledger.sieve("no_distractors", clips, lambda each: reasons.get(each.id))
+    ]
+
+
+def drop_repeated_captions(clips: Sequence[Candidate], limit: int, ledger: Ledger) -> list[Candidate]:
+    """Keep the first `limit` clips of each caption, whatever its case and punctuation."""
+    seen: Counter[str] = Counter()
+
+    def why(clip: Candidate) -> str | None:
+        seen[words := _words(clip.caption)] += 1
+        return f"its caption comes for time number {seen[words]}, over {limit}" if seen[words] > limit else None
+
+    return ledger.sieve("repeated_caption", clips, why)
+
+
+def as_list(stitch: Stitch, **changes: Any) -> Sample:
+    """The sample whose video is the list of its clips."""
+    target, clips = stitch
+    windows = [clip.window for clip in clips]
+    # Summed as the reader sums them and never rounded, so that the span begins exactly at the target's first frame.
+    edges = list(accumulate((window.end - window.start for window in windows), initial=0.0))
+    at = [clip.id for clip in clips].index(target.id)
+    parts = [Part(path=window.path, start=window.start, end=window.end) for window in windows]
+    meta = {"subset": target.subset, "source": target.source, "clips": [clip.id for clip in clips], "cuts": edges[1:-1]}
+    return target.to_sample(
+        **{"video": parts, "duration": edges[-1], "spans": edges[at : at + 2], "meta": meta} | changes
+    )
+
+
+def as_files(
+    stitches: Sequence[Stitch], folder: Path, size: Size | None, runner: Runner, ledger: Ledger
+) -> list[Sample]:
+    """The samples with real files, which are named by their content. One that exists is not written again."""
+    names = [digest([clip.window.identity for clip in clips], size) for _, clips in stitches]
+    paths = [folder.absolute() / name[:2] / f"{name[2:24]}.mp4" for name in names]
+    missing = [index for index, path in enumerate(paths) if not path.exists()]
+    jobs = [[(as_list(stitches[index]).source, paths[index])] for index in missing]
+    done = runner.map(Step("writing_videos", _write, {"size": size}), jobs)
+    faults = {stitches[missing[number]][0].id: fault for number, (fault,) in done if fault}
+    ledger.sieve("corrupt_video", [target for target, _ in stitches], lambda target: faults.get(target.id))
+    return [as_list(each, video=path) for each, path in zip(stitches, paths, strict=True) if each[0].id not in faults]
+
+
+def _words(caption: str) -> str:
+    return digest(re.findall(r"\w+", caption.casefold()))
+
+
+def _embed_captions(encoder: "TextEncoder", captions: Sequence[str]) -> list[np.ndarray]:
+    return list(encoder(captions).astype(np.float16))
+
+
+def _embed_clips(encoder: "VisualEncoder", windows: Sequence[Window], *, frames: int) -> list[np.ndarray | str]:
+    """The mean of each clip's frames."""
+    clips = [unless_damaged(read_frames, w.path, frames, size=encoder.size, start=w.start, end=w.end) for w in windows]
+    sound = [clip.frames for clip in clips if not isinstance(clip, str)]
+    rows = np.split(encoder(np.concatenate(sound)), np.cumsum(list(map(len, sound)))[:-1]) if sound else []
+    means = ((total / np.linalg.norm(total)).astype(np.float16) for total in (each.sum(0) for each in rows))
+    return [clip if isinstance(clip, str) else next(means) for clip in clips]
+
+
+def _write(jobs: Sequence[tuple[Any, Path]], *, size: Size | None) -> list[str | None]:
+    return [unless_damaged(partial(save_video, path), source, size=size) for source, path in jobs]
