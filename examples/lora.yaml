@@ -4,10 +4,13 @@
 version: 1
 base: ../train/lora.yaml
 output: runs/lora_fit
+model:
+  num_frames: 8  # A quarter of the model's own, for the sake of time.
+  num_keyframes: 2
 tune:
   projectors: false
 train:
-  steps: 48
+  steps: 66
   global_batch: 1
   learning_rate: 2e-3
   schedule: linear

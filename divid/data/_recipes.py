@@ -1,11 +1,11 @@
 """Recipes: YAML files checked against a schema, with `key=value` overrides. Each error names its line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
 
 from .._extras import require
 from .._files import StrPath
@@ -28,6 +28,14 @@ class Section(BaseModel):
     """A part of a recipe. A key that it does not declare is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_switch_as_number(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and not isinstance(value, bool):  # pydantic would take true for 1.
+            raise ValueError(f"needs a number, not {str(given).lower()}")
+        return value
 
 
 class Recipe(Section):
@@ -63,7 +71,14 @@ def read_recipe(path: StrPath, schema: type[R], overrides: Sequence[str] = ()) -
 
 def recipe_text(recipe: Recipe) -> str:
     """The recipe as YAML, with its defaults written out."""
-    return _yaml().safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    yaml = _yaml()
+
+    def write_text(dumper: Any, text: str) -> Any:
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if _plain(text) == text else "'")
+
+    dumper: Any = type("Dumper", (yaml.SafeDumper,), {})
+    dumper.add_representer(str, write_text)
+    return yaml.dump(recipe.model_dump(mode="json"), Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
 def _yaml() -> Any:
@@ -102,8 +117,7 @@ def _apply(override: str, values: dict[str, Any], origins: dict[Key, str]) -> No
     key, where = tuple(name.strip().split(".")), f"override {override!r:.200}"
     if not equals or not all(key) or len(key) > MAX_NESTING:
         raise ValueError(f"{where}: write it as key=value or section.key=value")
-    for stale in [old for old in origins if old[: len(key)] == key]:
-        del origins[stale]
+    origins[key] = where
     holder: Any = values
     for depth, part in enumerate(key, 1):
         index: Any = part

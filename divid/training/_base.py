@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -66,6 +67,8 @@ class RecipeTrainer(Trainer):
             model, arguments, data_collator=collate, train_dataset=dataset, eval_dataset=stand_in, **options
         )
         self.remove_callback(PrinterCallback)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled != (settings.deepspeed is not None):
+            raise ValueError("the launcher chose another engine than the recipe; start with torchrun or deepspeed")
         self._losses: list[tuple[Tensor, list[str]]] = []
         self._advance: Callable[[float], None] = lambda steps: None
         self._shown_steps, self._log_begun = 0, False
@@ -95,14 +98,13 @@ class RecipeTrainer(Trainer):
             if (result := self.folder.result()) is not None:
                 self.say(f"{self.folder.path}: this run has finished already")
                 return result
-            checkpoint = next(map(str, reversed(self.folder.checkpoints())), None)
-            if checkpoint is not None:
+            if (checkpoint := self.folder.newest_checkpoint()) is not None:
                 self.say(f"resuming from {checkpoint}")
                 self.args.eval_on_start = False
             if first:
                 write_text(self.folder.path / "recipe.yaml", recipe_text(recipe))
                 self._advance = stack.enter_context(progress("Training", self.args.max_steps))
-            self.train(resume_from_checkpoint=checkpoint)
+            self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
             result = self._last_figures()
             if first:
                 with self._writing():
@@ -141,6 +143,8 @@ class RecipeTrainer(Trainer):
         )
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        if not self._shown_steps and not self._losses:
+            self.say(f"engine: {self._engine()}, {self.args.world_size} x {self.args.device.type}")
         names = inputs.pop(NAMES, [])
         loss = super().training_step(model, inputs, *args, **kwargs)
         self._losses.append((loss, names))
@@ -181,6 +185,12 @@ class RecipeTrainer(Trainer):
         else:  # This drops what a killed run logged after its last checkpoint.
             write_text(path, "".join(json.dumps(line) + "\n" for line in history))
             self._log_begun = True
+
+    def _engine(self) -> str:
+        """What really runs the model, read from its wrapper."""
+        if hasattr(self.model_wrapped, "zero_optimization_stage"):
+            return f"DeepSpeed ZeRO-{self.model_wrapped.zero_optimization_stage()}"
+        return "DDP" if isinstance(self.model_wrapped, nn.parallel.DistributedDataParallel) else "PyTorch"
 
     def _last_figures(self) -> dict[str, float]:
         return {name: value for line in self.state.log_history for name, value in line.items()}
@@ -228,6 +238,7 @@ class RecipeTrainer(Trainer):
             with quiet_transformers():
                 yield
         except (OSError, RuntimeError, SafetensorError) as error:  # Each writer has its own way to say "disk full".
+            shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise OSError(
                 f"{self.folder.path}: cannot save step {self.state.global_step} ({error}); "
                 "earlier checkpoints are whole, so make room and run the same command again"

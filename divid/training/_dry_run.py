@@ -85,6 +85,6 @@ def _steps(job: Job) -> Iterator[str]:
     yield f"Steps: {steps:,} ({steps * train.global_batch / items:,.2f} epochs)"
     engine = "PyTorch"
     if train.deepspeed is not None:
-        zero = read_deepspeed(train.deepspeed, on_cpu=train.on_cpu).get("zero_optimization", {})
+        zero = read_deepspeed(train.deepspeed).get("zero_optimization", {})
         engine = f"DeepSpeed ZeRO-{zero.get('stage', 0)}"
     yield f"Engine: {engine}, {str(train.dtype).removeprefix('torch.')}, on {'the CPU' if train.on_cpu else 'GPUs'}"

@@ -9,9 +9,11 @@ from .._files import StrPath, content_hash
 from ..data._recipes import read_recipe
 from ..data._samples import Sample
 from ..data._text import stop
+from ..data._values import located
 from ..model import DividForConditionalGeneration, DividProcessor
 from ..model._backbones import length_limit
 from ._dataset import RecipeDataset
+from ._deepspeed import import_quietly, read_deepspeed
 from ._features import FeatureCache
 from ._mixture import check_videos_exist, read_source
 from ._model import choose_weights, load_model
@@ -46,7 +48,10 @@ def prepare(path: StrPath, overrides: Sequence[str] = ()) -> Job:
     """Read the recipe, then its samples, then its model: the quick checks come first."""
     recipe = read_recipe(find_file(path, ".yaml"), DividRecipe, overrides)
     data, seed = recipe.data, recipe.train.seed
-    recipe.train.accumulation()
+    with located(recipe.where("train.global_batch")):
+        recipe.train.accumulation()
+    if recipe.train.deepspeed is not None:
+        read_deepspeed(recipe.train.deepspeed)
     skipped: list[str] = []
     on_error = (lambda error: skipped.append(str(error))) if data.skip_bad else stop
     sources = [read_source(source, seed, on_error) for source in data.train]
@@ -55,6 +60,7 @@ def prepare(path: StrPath, overrides: Sequence[str] = ()) -> Job:
     if not data.skip_bad:
         check_videos_exist(samples + held_out)
 
+    import_quietly(on_cpu=recipe.train.on_cpu)
     model, processor = load_model(recipe)
     if recipe.model.writes_timestamps is None and any(s.task in ("grounding", "grounded_qa") for s in samples):
         model.config.writes_timestamps = True

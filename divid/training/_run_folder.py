@@ -18,6 +18,7 @@ from ..data._values import check_version, located
 _VERSION = 1
 _LOCK = ".lock"
 _RECORD = "run.json"
+_SIZES = "sizes.json"
 
 
 class RunFolder:
@@ -31,6 +32,15 @@ class RunFolder:
         """Oldest first."""
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(found, key=lambda path: int(path.name.rpartition("-")[2]))
+
+    def newest_checkpoint(self) -> Path | None:
+        """Where to resume. One that was damaged since, say by a copy that was cut short, is an error."""
+        if (newest := next(reversed(self.checkpoints()), None)) is not None:
+            found = _sizes(newest)
+            for name, size in (read_json(newest / _SIZES) if _SIZES in found else {_SIZES: 0}).items():
+                if found.get(name) != size:
+                    raise ValueError(f"{newest}: {name} is missing or cut off; remove this checkpoint, and run again")
+        return newest
 
     def result(self) -> dict[str, float] | None:
         """The final figures, if the run has finished."""
@@ -56,6 +66,7 @@ class RunFolder:
 
     def publish_checkpoint(self, name: str, keep: int) -> None:
         """Move a checkpoint out of `staging`, and only then drop the oldest."""
+        write_text(self.staging / name / _SIZES, json.dumps(_sizes(self.staging / name), indent=2))
         self._publish(self.staging / name)
         for old in self.checkpoints()[:-keep]:
             old.rename(self.staging / old.name)
@@ -93,10 +104,14 @@ class RunFolder:
             return {}
         record = read_json(path)
         with located(str(path)):
+            check_version(record["version"] if isinstance(record, dict) else _VERSION, _VERSION, "run")
             if not isinstance(record, dict) or not isinstance(record.get("identity"), dict):
                 raise ValueError("is not the record of a run; choose another output folder")
-            check_version(record["version"], _VERSION, "run")
         return record
 
     def _write(self, record: dict[str, Any]) -> None:
         write_text(self.path / _RECORD, json.dumps({"version": _VERSION, **record}, indent=2) + "\n")
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}

@@ -6,13 +6,23 @@ import sys
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from transformers import TrainingArguments
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from .._extras import require
 from .._files import StrPath
 from ..data._recipes import Section
-from ._deepspeed import read_deepspeed
+from ..data._values import choose
+from ._deepspeed import read_deepspeed, set_up_engine
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -20,6 +30,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 def as_list(value: Any) -> Any:
     """One value where a list is wanted stands for a list of it."""
     return value if isinstance(value, list | tuple) else [] if value in (None, "none") else [value]
+
+
+def _known_logger(name: str) -> str:
+    return choose(name, INTEGRATION_TO_CALLBACK, "logger")
 
 
 class TrainSettings(Section):
@@ -47,7 +61,7 @@ class TrainSettings(Section):
     validate_every: NonNegativeInt = 500  # 0: at the end only
     save_every: NonNegativeInt = 500  # 0: never
     keep_checkpoints: PositiveInt = 2
-    report_to: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    report_to: Annotated[tuple[Annotated[str, AfterValidator(_known_logger)], ...], BeforeValidator(as_list)] = ()
 
     @property
     def on_cpu(self) -> bool:
@@ -80,6 +94,8 @@ class TrainSettings(Section):
         require("accelerate", extra="train", purpose="Training")
         if "tensorboard" in self.report_to:
             require("tensorboard", extra="train", purpose="report_to: tensorboard")
+        zero = None if self.deepspeed is None else read_deepspeed(self.deepspeed)
+        set_up_engine(deepspeed=zero is not None, on_cpu=self.on_cpu)
         steps = self.total_steps(items)
         arguments = TrainingArguments(
             output_dir=os.fspath(output),
@@ -97,7 +113,7 @@ class TrainSettings(Section):
             seed=self.seed,
             use_cpu=self.on_cpu,
             bf16=self.dtype == torch.bfloat16,
-            deepspeed=None if self.deepspeed is None else read_deepspeed(self.deepspeed, on_cpu=self.on_cpu),
+            deepspeed=zero,
             ddp_find_unused_parameters=False,
             logging_steps=self.log_every,
             logging_nan_inf_filter=False,  # It would log an average in place of NaN.

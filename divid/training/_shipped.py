@@ -9,13 +9,13 @@ from ..data._values import choose
 _FOLDERS = (Path(__file__).parent / "recipes", Path(__file__).parents[2] / "train")
 
 
-def find_file(name: StrPath, suffix: str) -> Path:
-    """The file at `name`, or else the shipped one of that name, with or without its suffix."""
+def find_file(name: StrPath, suffix: str, within: str = "") -> Path:
+    """The file at `name`, or else the shipped one of that name in the sub-folder `within`. Its suffix is optional."""
     path = Path(name)
     folder = next(filter(Path.is_dir, _FOLDERS), None)
-    if path.is_file() or path.parent != Path() or folder is None:
+    if (path.exists() and not path.is_dir()) or path.parent != Path() or folder is None:
         return path
-    shipped = {file.stem: file for file in sorted(folder.glob(f"*{suffix}"))}
+    shipped = {file.stem: file for file in sorted((folder / within).glob(f"*{suffix}"))}
     try:
         return shipped[choose(path.name.removesuffix(suffix), shipped, "name")]
     except ValueError as error:
