@@ -26,6 +26,7 @@ JudgePrompt = Annotated[
 ]
 JudgeWorkers = Annotated[int, typer.Option(min=1, max=256, help="Requests to the judge at a time.")]
 JudgeTokens = Annotated[int, typer.Option(min=1, help="The longest reply; raise it for a judge that thinks first.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def make_judge(url: str | None, model: str | None, prompt: Path | None, workers: int, tokens: int) -> "Judge | None":
@@ -54,7 +55,7 @@ def register(app: typer.Typer) -> None:
         judge_prompt: JudgePrompt = None,
         judge_workers: JudgeWorkers = 8,
         judge_tokens: JudgeTokens = 256,
-        as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+        as_json: AsJson = False,
     ) -> None:
         """Score any model's predictions by a benchmark's official rules."""
         from .. import evaluation

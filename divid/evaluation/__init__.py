@@ -1,4 +1,4 @@
-"""Span metrics, and the benchmarks with their official rules."""
+"""Span metrics, the benchmarks with their official rules, and running a model on them."""
 
 from typing import TYPE_CHECKING
 
@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from ._judge import Judge
     from ._metrics import grounding_metrics, iop, iou
     from ._report import Report
+    from ._run import evaluate
     from ._scoring import score
 
-__all__ = ["Benchmark", "Judge", "Report", "grounding_metrics", "iop", "iou", "load_benchmark", "score"]
+__all__ = ["Benchmark", "Judge", "Report", "evaluate", "grounding_metrics", "iop", "iou", "load_benchmark", "score"]
 
 __getattr__ = lazy_exports(
     __name__,
@@ -19,6 +20,7 @@ __getattr__ = lazy_exports(
         "Benchmark": "._benchmark",
         "Judge": "._judge",
         "Report": "._report",
+        "evaluate": "._run",
         "grounding_metrics": "._metrics",
         "iop": "._metrics",
         "iou": "._metrics",

@@ -28,13 +28,13 @@ def parse_prediction(sample: Sample, prediction: Prediction) -> Prediction:
     An answer to a question with options becomes a letter, or None. Spans are not clipped: no official scorer does that.
     """
     spans, text = prediction.spans, prediction.text
-    if spans is None and text is not None and _wants_spans(sample):
+    if spans is None and text is not None and wants_spans(sample):
         spans = tuple(parse_spans(text))
     answer = prediction.answer
     if options := _options(sample):
         answer = parse_choice((text or "") if answer is None else answer, options)
     elif answer is None and text is not None and _wants_free_answer(sample):
-        answer = parse_answer(text, grounded=_wants_spans(sample))
+        answer = parse_answer(text, grounded=wants_spans(sample))
     return replace(prediction, spans=spans, answer=answer)
 
 
@@ -45,18 +45,17 @@ def score(benchmark: Benchmark, predictions: Iterable[Prediction], *, judge: Jud
     """
     samples, rules = benchmark.samples, benchmark.rules
     free = [index for index, sample in enumerate(samples) if _wants_free_answer(sample)]
-    if judge is not None and not free:
-        raise ValueError(f"{benchmark.file}: has no free answers to judge; leave the judge out")
+    check_judge(benchmark, judge)
     given = _by_id(benchmark, predictions)
     parsed = [parse_prediction(sample, given.get(sample.id) or Prediction(sample.id)) for sample in samples]
     with_spans, with_answers = _parts_to_score(samples, list(given.values()), parsed)
 
     rows, unparsable = [], []
     for sample, prediction in zip(samples, parsed, strict=True):
-        wants_spans = with_spans and _wants_spans(sample)
-        wants_answer = with_answers and bool(_options(sample) or _wants_free_answer(sample))
-        rows.append(_outcome(sample, prediction, rules, wants_spans, wants_answer))
-        if sample.id in given and ((wants_spans and not prediction.spans) or (wants_answer and not prediction.answer)):
+        needs_spans = with_spans and wants_spans(sample)
+        needs_answer = with_answers and bool(_options(sample) or _wants_free_answer(sample))
+        rows.append(_outcome(sample, prediction, rules, needs_spans, needs_answer))
+        if sample.id in given and ((needs_spans and not prediction.spans) or (needs_answer and not prediction.answer)):
             unparsable.append(prediction)
     outcomes = Outcomes(*np.array(rows).T)
 
@@ -81,7 +80,14 @@ def score(benchmark: Benchmark, predictions: Iterable[Prediction], *, judge: Jud
     return summarise(benchmark, values, counts, None if judge is None else judge.model)
 
 
-def _wants_spans(sample: Sample) -> bool:
+def check_judge(benchmark: Benchmark, judge: Judge | None) -> None:
+    """Refuse a judge that would have nothing to do."""
+    if judge is not None and not any(map(_wants_free_answer, benchmark.samples)):
+        raise ValueError(f"{benchmark.file}: has no free answers to judge; leave the judge out")
+
+
+def wants_spans(sample: Sample) -> bool:
+    """Whether the model must find the sample's spans. A caption's are given."""
     return sample.task in ("grounding", "grounded_qa")
 
 
@@ -131,7 +137,7 @@ def _parts_to_score(samples: list[Sample], given: list[Prediction], parsed: list
     spans = any_text or any(prediction.spans is not None for prediction in given)
     answers = any(prediction.answer is not None for prediction in given + parsed)
     answers |= any_text and any(sample.query is None for sample in samples)
-    has_both = any(map(_wants_spans, samples)) and any(_options(one) or _wants_free_answer(one) for one in samples)
+    has_both = any(map(wants_spans, samples)) and any(_options(one) or _wants_free_answer(one) for one in samples)
     if spans == answers or not has_both:
         return True, True
     lacking = "an answer" if spans else "spans"

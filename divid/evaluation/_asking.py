@@ -1,0 +1,118 @@
+"""Putting one video's questions to a model, all on one encoding."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..data._samples import Sample
+from ..data._tasks import recast, to_messages
+from ..data._values import located
+from ..inference import Answer, Video, VideoModel
+from ..inference._generating import generate
+from ..model._messages import read_messages
+from ..model._tokens import Tokens
+from ..video import Clip
+from ._candidate import seeded
+from ._groups import Group, system_message
+from ._results import Result, VideoResults
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asker:
+    """A model and how it is asked. A group's results depend on these and on nothing that came before it."""
+
+    candidate: VideoModel
+    frames: int
+    max_new_tokens: int
+    batch_size: int
+
+    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, Future[Clip | None]]]:
+        """Each group with its frames. While the caller works on one, a thread decodes the next."""
+        with ThreadPoolExecutor(1, "divid-decoder") as thread:
+            clips = (thread.submit(self._decode, group.first) for group in groups)
+            upcoming = next(clips, None)
+            for group in groups:
+                assert upcoming is not None
+                current, upcoming = upcoming, next(clips, None)
+                yield group, current
+
+    def answer(self, group: Group, clip: Clip | None) -> VideoResults:
+        """Answer every question of the group."""
+        first = group.first
+        with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
+            if clip is None:
+                return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
+            window: dict[str, Any] = {"start": first.start, "end": first.end}
+            video = self.candidate.open(clip, frames=self.frames, system=system_message(first), **window)
+            answers = self._answers(video, group.samples)
+        results = [_result(sample, answers[sample.id]) for sample in group.samples]
+        return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)
+
+    def _decode(self, sample: Sample) -> Clip | None:
+        if sample.source is None:
+            return None
+        return self.candidate.processor._read(sample.source, self.frames, start=sample.start, end=sample.end)
+
+    def _answers(self, video: Video, samples: list[Sample]) -> dict[str, Answer]:
+        options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "batch_size": self.batch_size}
+        chats = {sample.id: self._chat(sample) for sample in samples if sample.query is None}
+        questions = {id: chat[-1]["content"] for id, chat in chats.items() if not _has_history(chat)}
+        answers = dict(zip(questions, video.ask_many(list(questions.values()), **options), strict=True))
+        answers |= {id: self._continue(video, chat) for id, chat in chats.items() if _has_history(chat)}
+
+        queries = {sample.id: query for sample in samples if (query := self._query(sample))}
+        for id, found in zip(queries, video.ground_many(list(queries.values()), **options), strict=True):
+            evidence: dict[str, Any] = {"spans": found.spans, "source": found.source, "scores": found.scores}
+            answers[id] = replace(answers[id], **evidence) if id in answers else found
+        return answers
+
+    def _grounded_apart(self, sample: Sample) -> bool:
+        """A model that cannot write timestamps only answers the question; its frame scores give the span."""
+        return sample.task == "grounded_qa" and not self.candidate.model.config.writes_timestamps
+
+    def _query(self, sample: Sample) -> str | None:
+        return sample.question if self._grounded_apart(sample) else sample.query
+
+    def _chat(self, sample: Sample) -> Messages:
+        """The words of training, without the answer."""
+        asked = recast(sample, "qa") if self._grounded_apart(sample) else sample
+        return to_messages(asked, self.candidate.processor.prompts)[:-1]
+
+    def _continue(self, video: Video, chat: Messages) -> Answer:
+        """The last turn of a chat. Earlier turns keep the sample's own answers, where `Video.chat` would write new."""
+        model, processor, encoded = self.candidate.model, self.candidate.processor, video._encoded
+        whole, seen = processor._tokenize(read_messages(chat), video.times, prompt=True), len(encoded.tokens)
+        turns = Tokens(ids=whole.ids[seen:], voters=whole.voters[seen:], labels=whole.labels[seen:])
+        with self.candidate._running():
+            cache = encoded.cache.fork()
+            (reply,) = generate(model, processor, cache, encoded.tokens, [turns], max_new_tokens=self.max_new_tokens)
+        question = chat[-1]["content"]
+        return video._answer(question, processor._turn(question, later_turn=True).ids, reply, later_turn=True)
+
+    def _answer_without_video(self, sample: Sample) -> Result:
+        model, processor, chat = self.candidate.model, self.candidate.processor, self._chat(sample)
+        inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True).to(model.device)
+        stop = model.generation_config.eos_token_id or processor._stop_id
+        options = {"do_sample": False, "eos_token_id": stop, "pad_token_id": processor._pad_id}
+        with self.candidate._running():
+            output = model.generate(**inputs, max_new_tokens=self.max_new_tokens, **options)
+        tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+        text = processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        stopped = tokens[-1] in (stop if isinstance(stop, list) else [stop])
+        return Result(id=sample.id, question=chat[-1]["content"], text=text, truncated=not stopped)
+
+
+def _has_history(chat: Messages) -> bool:
+    return any(message["role"] == "assistant" for message in chat)
+
+
+def _result(sample: Sample, answer: Answer) -> Result:
+    if any(math.isnan(gate) for _, gate in answer.gates):
+        raise ValueError(f"{sample.where}: the model computed NaN; check its weights, or try --dtype float32")
+    places = {time: index for index, time in enumerate(answer.times)}
+    keyframes = [[places[time] for time in layer] for layer in answer.keyframes]
+    return Result.model_validate(vars(answer) | {"id": sample.id, "keyframes": keyframes})
