@@ -1,0 +1,108 @@
+"""Train the paper's ablations on the synthetic task of `learn`, with three seeds, and write one table.
+
+Each run takes one core. Start it again after a stop, and it goes on with the runs that are missing.
+"""
+
+import json
+import multiprocessing
+import os
+import shutil
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+from synthetic import CHANCE, RECIPE, make_task
+
+OUTPUT = Path("runs/ablations")
+SEEDS = (0, 1, 2)
+COMMON = ["model.text_config.num_hidden_layers=4"]  # So that fusing every four layers means something.
+VARIANTS = {  # name: the paper's table, and the one setting that differs from Divid
+    "Divid": ("", None),
+    "Full": ("5", "framework=full"),
+    "Slow-Fast": ("5", "framework=slow_fast"),
+    "Uniform": ("6", "selection=uniform"),
+    "Weighted": ("6", "selection=weighted"),
+    "Segment": ("6", "selection=segment"),
+    "Importance": ("6", "selection=importance"),
+    "Debiased": ("", "selection=debiased"),
+    "Add": ("7", "router=add"),
+    "Learned scalar": ("7", "router=scalar"),
+    "A LoRA a branch": ("9", "branch_lora=8"),
+    "At the output": ("12", "fusion=output"),
+    "Every 4 layers": ("12", "fusion_every=4"),
+    "Every 2 layers": ("12", "fusion_every=2"),
+    "By head": ("12", "fusion=head"),
+    "After the FFN": ("12", "fusion=ffn"),
+}
+
+
+def result_file(name: str, seed: int) -> Path:
+    return OUTPUT / f"{VARIANTS[name][1] or 'divid'},seed={seed}.json"
+
+
+def run(name: str, seed: int, samples: Path) -> None:
+    """Train and test one model, in a worker that has PyTorch loaded already."""
+    from divid._files import write_text
+    from divid.data import read_samples, to_messages
+    from divid.model._flops import count_flops
+    from divid.model._loading import load_pretrained
+    from divid.training import train
+
+    folder, setting = OUTPUT / "models" / result_file(name, seed).stem, VARIANTS[name][1]
+    shutil.rmtree(folder, ignore_errors=True)  # What a stop left, so that the time is that of a whole run.
+    start = time.process_time()
+    overrides = [*COMMON, f"output={folder}", f"train.seed={seed}", *([f"model.{setting}"] if setting else [])]
+    figures = train(RECIPE, overrides)
+    seconds = time.process_time() - start
+
+    model, processor = load_pretrained(folder)
+    sample = read_samples(samples)[0]
+    inputs = processor(to_messages(sample, processor.prompts)[0]["content"], sample.source)
+    flops = count_flops(model, **inputs, logits_to_keep=1).total
+    result = {"mIoU": figures["eval_mIoU"], "detail": figures["eval_ExactMatch"], "flops": flops, "seconds": seconds}
+    write_text(result_file(name, seed), json.dumps(result))
+
+
+def quiet_worker() -> None:
+    log = os.open(OUTPUT / "training.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    import divid.training._job  # noqa: F401 (so that no run's time holds the imports)
+
+
+def table() -> str:
+    lines = [
+        "| Table | Variant | Setting | mIoU | Detail (%) | MFLOP to the first token | CPU seconds to train and test |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for name, (source, setting) in VARIANTS.items():
+        runs = [json.loads(result_file(name, seed).read_text()) for seed in SEEDS]
+        values = {key: [result[key] for result in runs] for key in runs[0]}
+        scores = [f"{statistics.fmean(values[k]):.1f} ± {statistics.stdev(values[k]):.1f}" for k in ("mIoU", "detail")]
+        costs = [f"{values['flops'][0] / 1e6:.1f}", f"{statistics.median(values['seconds']):.0f}"]
+        lines.append(f"| {' | '.join([source, name, f'`{setting}`' if setting else '', *scores, *costs])} |")
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    _, samples = make_task()
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    os.environ |= {"DIVID_BACKEND": "cpu", "OMP_NUM_THREADS": "1"}
+    missing = [(name, seed) for seed in SEEDS for name in VARIANTS if not result_file(name, seed).exists()]
+    workers = min(os.cpu_count() or 1, 8)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), quiet_worker) as pool:
+        jobs = {pool.submit(run, name, seed, samples): (name, seed) for name, seed in missing}
+        try:
+            for done, job in enumerate(as_completed(jobs), start=1):
+                job.result()
+                print("{}/{}: {}, seed {}".format(done, len(jobs), *jobs[job]), file=sys.stderr)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    (OUTPUT / "table.md").write_text(table(), encoding="utf-8")
+    print(f"{table()}\nMean and standard deviation over {len(SEEDS)} seeds. Chance on the detail is {CHANCE:.0f}%.")
+
+
+if __name__ == "__main__":
+    main()
