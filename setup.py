@@ -102,14 +102,14 @@ def write_plan(folder: Path, library: Path) -> None:
         return ninja.escape(shlex.join(words))
 
     with (folder / "build.ninja").open("w") as file:
-        plan = ninja.Writer(file, width=10_000)
+        plan = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
         plan.variable("builddir", ninja.escape(str(folder)))
         plan.rule("compile", "$compiler -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d", deps="gcc")
         plan.rule("link", f"{escaped(link)} $in {escaped(libraries)} -o $out", "$out")
         objects = [str(folder / kind / f"{source.stem}.o") for source, kind, _ in units]
         for target, (source, _, command) in zip(objects, units, strict=True):
-            plan.build(target, "compile", str(source), variables={"compiler": escaped(command)})
-        plan.build(str(library), "link", objects)
+            plan.build([target], "compile", [str(source)], variables={"compiler": escaped(command)})
+        plan.build([str(library)], "link", objects)
 
 
 def replace_file(source: Path, target: Path) -> None:
