@@ -204,12 +204,21 @@ def _explain(error: ValidationError, schema: type[BaseModel], origins: dict[Key,
     if first["type"] == "extra_forbidden":
         return f"{where}: unknown key {name!r:.100}; {_advice(schema, key)}"
     if first["type"] == "missing":
+        name = ".".join(_needed(schema, key))
         return f"{where}: {name} is missing; add it to the recipe, or pass {name}=..."
     if first["type"] == "value_error":
         return f"{where}: " + f"{name}: " * bool(name) + first["msg"].removeprefix("Value error, ")
     cause = re.sub(r"a valid dictionary.*", "a section of `key: value` lines", first["msg"])
     cause = cause.replace("a valid tuple", "a list").replace("a valid string", "text, in quotes if need be")
     return f"{where}: {name} is {first['input']!r:.60}; {cause[0].lower()}{cause[1:]}"
+
+
+def _needed(schema: type[BaseModel], key: Key) -> Key:
+    """For a missing section, the first key that it must have."""
+    section = schema.model_fields[key[0]].annotation if len(key) == 1 else None
+    if isinstance(section, type) and issubclass(section, BaseModel):
+        return (*key, *[name for name, field in section.model_fields.items() if field.is_required()][:1])
+    return key
 
 
 def _advice(schema: type[BaseModel], key: Key) -> str:

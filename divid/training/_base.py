@@ -1,5 +1,6 @@
 """A Trainer for any model, whose runs can be killed at any moment and cannot go wrong in silence."""
 
+import gc
 import json
 import re
 import shutil
@@ -138,12 +139,14 @@ class RecipeTrainer(Trainer):
             batch_sampler=batches,
             collate_fn=self.data_collator,
             num_workers=self.settings.workers,
+            worker_init_fn=_share_memory,
             pin_memory=not self.settings.on_cpu,
             generator=torch.Generator().manual_seed(self.settings.seed),  # It leaves the model's random numbers alone.
         )
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         if not self._shown_steps and not self._losses:
+            self.state.compute_steps(self.args, self.args.max_steps)  # A checkpoint brings its own intervals.
             self.say(f"engine: {self._engine()}, {self.args.world_size} x {self.args.device.type}")
         names = inputs.pop(NAMES, [])
         loss = super().training_step(model, inputs, *args, **kwargs)
@@ -243,6 +246,11 @@ class RecipeTrainer(Trainer):
                 f"{self.folder.path}: cannot save step {self.state.global_step} ({error}); "
                 "earlier checkpoints are whole, so make room and run the same command again"
             ) from error
+
+
+def _share_memory(worker: int) -> None:
+    """A forked worker's garbage collector would touch every sample, and so copy them all."""
+    gc.freeze()
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from .._files import StrPath
 from ..data._samples import Sample, read_samples
@@ -118,7 +118,8 @@ class RecipeDataset(VideoDataset):
         if index in self._kept:
             return self._kept[index]
         item = self._load(self._groups[index])
-        if item.frames is not None and item.frames.are_features:
+        # A tensor that a worker has sent holds a file descriptor, so workers keep none.
+        if item.frames is not None and item.frames.are_features and get_worker_info() is None:
             size = item.frames.values.nbytes + _BYTES_A_TOKEN * sum(len(tokens.ids) for tokens in item.sequences)
             if size <= self._room:
                 self._kept[index] = item

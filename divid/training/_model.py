@@ -123,7 +123,7 @@ def _afresh(
 def _import(name: str, where: str) -> None:
     """Run a user's Python file or module, so that it can register a selection rule."""
     if not name.endswith(".py"):
-        if importlib.util.find_spec(name.partition(".")[0] or name.lstrip(".") or "?") is None:
+        if not (package := name.partition(".")[0]).isidentifier() or importlib.util.find_spec(package) is None:
             raise ValueError(f"{where}: no module {name!r} is installed; for a file, give its path with .py")
         importlib.import_module(name)
         return

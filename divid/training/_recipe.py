@@ -88,7 +88,9 @@ class DataSection(Section):
     samples_per_video: PositiveInt = 8
     max_length: PositiveInt = 8192
     skip_bad: bool = False
-    cache: bool | _Path = True  # a folder, or whether to use the default one
+    cache: Annotated[bool | _Path, Field(union_mode="left_to_right")] = (
+        True  # a folder, or whether to use the default one
+    )
     cache_gb: PositiveFloat | None = 50
 
     @model_validator(mode="after")

@@ -1,0 +1,9 @@
+"""What the fork server of `runs.launch` imports once for all its processes."""
+
+import importlib
+import os
+
+os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+
+for module in ("divid.training._dry_run", "tests.training.runs", "deepspeed", "peft"):
+    importlib.import_module(module)

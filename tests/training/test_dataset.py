@@ -1,0 +1,93 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from divid.data import read_samples, to_messages
+from divid.training import VideoDataset, collate
+from divid.training._batches import Batches
+from divid.training._mixture import read_source
+from divid.training._recipe import Source
+from tests import tiny
+from tests.training import runs
+
+
+@pytest.fixture(scope="module")
+def built():
+    return tiny.build()
+
+
+def gradients(model, *batches):
+    model.zero_grad()
+    labels = sum((batch["labels"] != -100).sum() for batch in batches)
+    for batch in batches:
+        model(**batch, num_items_in_batch=labels).loss.backward()
+    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def test_a_batch_of_every_task_has_the_gradients_of_its_samples_through_the_processor(workspace, built):
+    model, processor = built
+    dataset = VideoDataset(workspace / "train.jsonl", processor)
+    batch = collate(list(dataset))
+    assert (len(dataset), len(batch["input_ids"]), len(batch["pixel_values"])) == (6, 8, 6 + 4 + 6 + 1)
+    apart = []
+    for sample in read_samples(workspace / "train.jsonl"):
+        texts = [message["content"] for message in to_messages(sample, processor.prompts)]
+        apart.append(tiny.training_batch(processor, tiny.chat(sample.video, *texts)))
+    torch.testing.assert_close(gradients(model, batch), gradients(model, *apart), rtol=1e-4, atol=1e-5)
+
+
+def test_labels_are_the_answers_and_their_ends(workspace, built):
+    batch = collate(list(VideoDataset(workspace / "train.jsonl", built[1])))
+    labelled = [built[1].tokenizer.decode(row[row != -100]) for row in batch["labels"]]
+    assert labelled[0] == "From 1.0 to 3.0 seconds.<|im_end|>"
+    assert labelled[2] == "B\nFrom 0.0 to 2.0 seconds.<|im_end|>"
+    assert labelled[4] == "Hello<|im_end|>It rains on.<|im_end|>"
+
+
+def test_windows_and_parts_of_one_file_are_different_videos(workspace, built, tmp_path):
+    ask = {"question": "?", "answer": "!"}
+    parts = [{"path": "1.mp4"}, {"path": "2.mp4", "end": 2}]
+    rows = [{"video": "2.mp4", "end": 3, **ask}, {"video": "2.mp4", "start": 7, **ask}, {"video": parts, **ask}]
+    dataset = VideoDataset(read_samples(runs.write_rows(tmp_path / "s.jsonl", rows), workspace), built[1])
+    assert [item.frames.times for item in dataset] == [[0, 1, 2], [7, 8], [0, 1, 2, 3, 4, 5]]
+    assert collate(list(dataset))["video_layout"][:, 2:].tolist() == [[0, 3], [3, 5], [5, 11]]
+
+
+def test_items_are_even_and_never_hold_a_sample_twice(workspace, built, tmp_path):
+    rows = [{"video": "0.mp4", "query": f"q{n}", "spans": [[0, 1]]} for n in range(9)]
+    source = Source(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), root=str(workspace), repeat=3)
+    items = [[sample.id for sample in item.samples] for item in VideoDataset(read_source(source, 0, None), built[1])]
+    assert sorted(len(set(ids)) for ids in items) == [4, 4, 4, 5, 5, 5]
+    assert Counter(one for ids in items for one in ids) == {str(n): 3 for n in range(9)}
+
+
+def test_a_source_is_recast_and_a_fraction_of_it_is_drawn_without_repeats(tmp_path):
+    rows = [runs.ROWS[2] | {"id": n} for n in range(10)]
+    source = Source(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), task="grounding", repeat=1.3)
+    samples = read_source(source, 0, None)
+    assert {(sample.task, sample.query) for sample in samples} == {("grounding", "Who?")}
+    assert sorted(Counter(sample.id for sample in samples).values()) == [1] * 7 + [2] * 3
+
+
+def test_a_sample_at_the_limit_is_whole_and_one_past_it_is_an_error(workspace, built):
+    samples = read_samples(workspace / "train.jsonl")[:1]
+    length = len(VideoDataset(samples, built[1])[0].sequences[0].ids)
+    assert collate([VideoDataset(samples, built[1], max_length=length)[0]])["input_ids"].shape == (1, length)
+    with pytest.raises(ValueError, match=f"train.jsonl:1: {length} tokens are over the limit of {length - 1}"):
+        VideoDataset(samples, built[1], max_length=length - 1)[0]
+
+
+@pytest.mark.parametrize("processes", [1, 2, 3])
+def test_every_step_holds_the_same_items_for_any_number_of_processes(processes):
+    def steps(processes, size):
+        passes = 6 // (processes * size)
+        ranks = [
+            list(Batches(items=10, size=size, passes=5 * passes, seed=1, rank=rank, processes=processes))
+            for rank in range(processes)
+        ]
+        starts = range(0, 5 * passes, passes)
+        return [sorted(i for rank in ranks for batch in rank[at : at + passes] for i in batch) for at in starts]
+
+    assert steps(processes, 1) == steps(processes, 6 // processes) == steps(1, 6)
+    assert Counter(item for step in steps(processes, 1) for item in step) == dict.fromkeys(range(10), 3)
