@@ -10,17 +10,15 @@ from ._data import data
 
 @data.command()
 def tempgcap(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, such as train/tempgcap/small.yaml.")],
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or `paper` or `small` for ours.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
 ) -> None:
     """Build timestamp-guided captions, or resume building them."""
-    from ..data._recipes import read_recipe
-    from ..tempgcap._build import run
-    from ..tempgcap._recipe import TempGCapRecipe
+    from ..tempgcap._build import read, run
     from ..tempgcap._report import summary
 
-    settings = read_recipe(recipe, TempGCapRecipe, overrides or ())
+    settings = read(recipe, overrides or ())
     report = run(settings)
     written = f"Wrote samples.jsonl, dropped.jsonl, report.html and audit.html to {settings.output}"
     print(json.dumps(report) if as_json else f"{summary(report)}\n{written}")

@@ -9,6 +9,7 @@ from typing import Any
 from .._files import StrPath, atomic_file, write_text
 from ..data._recipes import read_recipe
 from ..data._samples import Sample, write_samples
+from ..training._shipped import find_file
 from . import _sub1, _sub2, _sub3
 from ._candidates import Candidate, Ledger
 from ._leakage import HeldOut
@@ -27,13 +28,18 @@ def build(recipe: StrPath, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Build the data set that a recipe describes, or finish an earlier run of it.
 
     Args:
-        recipe: A YAML file.
+        recipe: A YAML file, or "paper" or "small" for one that comes with Divid.
         overrides: Changes to it, each as `section.key=value`.
 
     Returns:
         The report, which is also `report.json` in the recipe's `output` folder.
     """
-    return run(read_recipe(recipe, TempGCapRecipe, overrides))
+    return run(read(recipe, overrides))
+
+
+def read(recipe: StrPath, overrides: Sequence[str]) -> TempGCapRecipe:
+    """The recipe in a file, or the one of that name that comes with Divid."""
+    return read_recipe(find_file(recipe, ".yaml", within="tempgcap"), TempGCapRecipe, overrides)
 
 
 def run(recipe: TempGCapRecipe) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def run(recipe: TempGCapRecipe) -> dict[str, Any]:
         for subset, candidates in found.items():
             sound = inspect(candidates, recipe.check_frames, runner, ledger)
             samples += _build_subset(subset, sound, recipe, models, runner, ledger)
-        report = make_report(recipe, samples, ledger)
+        report = make_report(recipe, samples, ledger, held_out)
         pages = {"report.html": report_page(report), "audit.html": audit_page(recipe, samples, runner)}
     _write(recipe.output, samples, ledger, pages, report)
     for warning in report["warnings"]:
@@ -91,7 +97,7 @@ def _gather(recipe: TempGCapRecipe, held_out: HeldOut, ledger: Ledger) -> dict[s
         if name == "sub2":
             restored = (_sub2.restore(each, span_is_in_clip=source.format == "tarsier") for each in kept)
             kept = ledger.sort("no_timestamps", kept, restored)
-        found[name] += find(kept, source.folder, ledger)
+        found[name] += find(kept, source, ledger)
     return found
 
 

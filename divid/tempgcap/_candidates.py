@@ -36,11 +36,11 @@ class Candidate:
         assert self.span is not None
         return Window(self.video, *self.span, self.content)
 
-    def to_sample(self, **changes: Any) -> Sample:
+    def to_sample(self) -> Sample:
         """The finished sample."""
         meta = {"subset": self.subset, "source": self.source, **self.notes}
         fields = {"id": self.id, "video": self.video, "duration": self.duration, "spans": [self.span], "meta": meta}
-        return Sample.model_validate({**fields, "caption": self.caption, "detailed": self.detailed, **changes})
+        return Sample.model_validate({**fields, "caption": self.caption, "detailed": self.detailed})
 
 
 class Window(NamedTuple):

@@ -41,7 +41,9 @@ class DividCaptioner:
     """Whatever `divid.load` loads: a Divid model, SmolVLM2 or LLaVA-OneVision."""
 
     def __init__(self, name: str, device: str, dtype: str) -> None:
-        self.model = load(name, device=device, dtype=dtype)
+        # A VLM keeps every row of every frame, and so stays exactly the model that it was. Here speed comes second.
+        settings = {"framework": "full"} if model_type(name) in VLMS else {}
+        self.model = load(name, device=device, dtype=dtype, **settings)
         side = self.model.model.config.vision_config.image_size
         self.size: Size | None = side, side
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..data._samples import Sample
 from ..data._stats import sample_stats
 from ._candidates import Ledger, Measure
+from ._leakage import HeldOut
 from ._recipe import TempGCapRecipe
 
 VERSION = 1
@@ -33,7 +34,7 @@ FILTERS = {
     "no_distractors": "too few clips are unlike it",
 }
 
-_NEARLY_ALL, _NEARLY_NOTHING = 0.9, 0.01
+_NEARLY_ALL, _NEARLY_NOTHING = 0.9, 0.001
 _COSINE_EDGES = np.linspace(-1, 1, 81)
 _SCORE_EDGES = np.arange(7) - 0.5
 _STATISTICS = ("videos", "samples", "mean_duration_s", "hours", "mean_words", "mean_span_s")
@@ -45,7 +46,7 @@ _MODEL_OF = {
 }
 
 
-def make_report(recipe: TempGCapRecipe, samples: Sequence[Sample], ledger: Ledger) -> dict[str, Any]:
+def make_report(recipe: TempGCapRecipe, samples: Sequence[Sample], ledger: Ledger, held_out: HeldOut) -> dict[str, Any]:
     """Plain JSON. It holds nothing that depends on the machine or the run, so a rerun gives the same bytes."""
     table = _table(recipe, samples, ledger)
     counts = Counter((row["subset"], row["filter"]) for row in ledger.dropped)
@@ -68,6 +69,7 @@ def make_report(recipe: TempGCapRecipe, samples: Sequence[Sample], ledger: Ledge
         "version": VERSION,
         "table": table,
         "filters": {name: by_subset for name, by_subset in filters.items() if by_subset},
+        "benchmark_files": sorted(set(held_out.benchmarks.values())),
         "thresholds": thresholds,
         "positions": {str(parts): [positions[parts, at] for at in range(parts)] for parts, _ in sorted(positions)},
         "warnings": warnings,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..data._datasets import dataset_file, read_dataset
 from ..data._datasets._records import reading
-from ..data._samples import _from_row, id_problems
+from ..data._samples import _from_row
 from ..data._text import read_rows
 from ..data._values import to_seconds, to_spans, to_text
 from ._candidates import Candidate, Ledger
@@ -35,6 +35,11 @@ def read_source(subset: str, source: Source, ledger: Ledger) -> list[Candidate]:
             candidates += _published(source.format, path, make, ledger)
         if len(candidates) + len(ledger.dropped) == before:
             raise ValueError(f"{path}: holds no samples")
+    seen: set[str] = set()
+    for candidate in candidates:
+        if candidate.id in seen:
+            raise ValueError(f"{candidate.where}: the id {candidate.id} comes twice; give each row its own")
+        seen.add(candidate.id)
     changes: dict[str, Any] = {} if source.detailed is None else {"detailed": source.detailed}
     if source.split != "train":
         changes["split"] = source.split
@@ -61,15 +66,12 @@ def _published(dataset: str, path: Path, make: _Make, ledger: Ledger) -> Iterato
 
 def _own(path: Path, make: _Make, *, needs_caption: bool, needs_spans: bool) -> Iterator[Candidate]:
     """Our samples, except that a row may lack its text (to be captioned) or its spans (a whole clip)."""
-    lines: dict[str, int | None] = {}
     for index, (line, given) in enumerate(read_rows(path)):
         row = {key: value for key, value in given.items() if value is not None}
         has_text, has_spans = bool({"caption", "query"} & row.keys()), bool(row.get("spans"))
         stand_ins = ({} if has_text else {"caption": "-"}) | ({} if has_spans else {"spans": [0, 1]})
         sample = _from_row(row | stand_ins, path, line, index)
         with reading(path, line):
-            for problem in id_problems(sample, lines):
-                raise ValueError(problem)
             if not isinstance(sample.video, str) or sample.task not in ("captioning", "grounding"):
                 raise ValueError('TempGCap needs "video" to be one file, and the text to be a "caption" or a "query"')
             if needs_caption and not has_text:

@@ -75,7 +75,9 @@ def recover(
     kept, found = drop_damaged(kept, runner.run(step, windows, [window.identity for window in windows]), ledger)
     met = np.array([similarity for ends in found for _, similarity in ends if similarity is not None])
     ledger.measures.append(
-        Measure("sub2.min_similarity", "boundaries", settings.min_similarity, met, rejects_above=False)
+        Measure(
+            "sub2.min_similarity", "pairs of frames at boundaries", settings.min_similarity, met, rejects_above=False
+        )
     )
     return ledger.sort("unsettled_boundary", kept, map(moved, kept, found))
 

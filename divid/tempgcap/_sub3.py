@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -79,18 +80,18 @@ def drop_repeated_captions(clips: Sequence[Candidate], limit: int, ledger: Ledge
     return ledger.sieve("repeated_caption", clips, why)
 
 
-def as_list(stitch: Stitch, **changes: Any) -> Sample:
+def as_list(stitch: Stitch) -> Sample:
     """The sample whose video is the list of its clips."""
     target, clips = stitch
-    windows = [clip.window for clip in clips]
+    parts = tuple(Part(path=path, start=start, end=end) for path, start, end, _ in (clip.window for clip in clips))
     # Summed as the reader sums them and never rounded, so that the span begins exactly at the target's first frame.
-    edges = list(accumulate((window.end - window.start for window in windows), initial=0.0))
-    at = [clip.id for clip in clips].index(target.id)
-    parts = [Part(path=window.path, start=window.start, end=window.end) for window in windows]
-    meta = {"subset": target.subset, "source": target.source, "clips": [clip.id for clip in clips], "cuts": edges[1:-1]}
-    return target.to_sample(
-        **{"video": parts, "duration": edges[-1], "spans": edges[at : at + 2], "meta": meta} | changes
+    edges = list(accumulate((clip.window.end - clip.window.start for clip in clips), initial=0.0))
+    ids = [clip.id for clip in clips]
+    at = ids.index(target.id)
+    stitched = replace(
+        target, span=(edges[at], edges[at + 1]), duration=edges[-1], notes={"clips": ids, "cuts": edges[1:-1]}
     )
+    return stitched.to_sample().model_copy(update={"video": parts})
 
 
 def as_files(
@@ -104,11 +105,12 @@ def as_files(
     done = runner.map(Step("writing_videos", _write, {"size": size}), jobs)
     faults = {stitches[missing[number]][0].id: fault for number, (fault,) in done if fault}
     ledger.sieve("corrupt_video", [target for target, _ in stitches], lambda target: faults.get(target.id))
-    return [as_list(each, video=path) for each, path in zip(stitches, paths, strict=True) if each[0].id not in faults]
+    files = (as_list(each).model_copy(update={"video": str(path)}) for each, path in zip(stitches, paths, strict=True))
+    return [sample for sample in files if sample.id not in faults]
 
 
 def _words(caption: str) -> str:
-    return digest(re.findall(r"\w+", caption.casefold()))
+    return " ".join(re.findall(r"\w+", caption.casefold()))
 
 
 def _embed_captions(encoder: "TextEncoder", captions: Sequence[str]) -> list[np.ndarray]:

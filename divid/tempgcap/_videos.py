@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from ..video import read_frames
 from ..video._fingerprint import fingerprint
 from ._candidates import Candidate, Ledger
 from ._models import ModelError
+from ._recipe import Source
 from ._runner import Runner, Step
 
 T = TypeVar("T")
@@ -39,13 +41,18 @@ def drop_damaged(
     return ledger.sort("corrupt_video", candidates, outcomes), [each for each in results if not isinstance(each, str)]
 
 
-def find(candidates: Sequence[Candidate], folder: Path, ledger: Ledger) -> list[Candidate]:
-    """The candidates whose videos are in `folder`, with their absolute paths."""
-    videos = VideoFolder(folder)
+def find(candidates: Sequence[Candidate], source: Source, ledger: Ledger) -> list[Candidate]:
+    """The candidates whose videos are there, with their absolute paths."""
+    index = cache(VideoFolder)
 
     def found(candidate: Candidate) -> Candidate | str:
+        folder, name = source.folder, candidate.video
+        # Names such as 0001.mp4 recur, so the search stays in a folder that the annotation names.
+        # Only HACS is exempt: it files a video with several actions under any one of them.
+        if source.format != "hacs" and (folder / name).parent.is_dir():
+            folder, name = (folder / name).parent, Path(name).name
         try:
-            return replace(candidate, video=str(videos._find(candidate.video, candidate.where)))
+            return replace(candidate, video=str(index(folder)._find(name, candidate.where)))
         except FileNotFoundError:
             return f"it is not in {folder}"
 

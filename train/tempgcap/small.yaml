@@ -12,7 +12,8 @@ models:
 
 sub1:
   frames: 2
-  max_new_tokens: 160
+  prompt: Describe the video in two sentences.  # Asked for detail, a model this small invents it.
+  max_new_tokens: 80
   sources:
     - {name: Moments, annotations: runs/tempgcap/input/moments.jsonl}
     - {name: Segments, annotations: runs/tempgcap/input/segments.jsonl, recaption: true}
