@@ -17,7 +17,7 @@ import numpy as np
 
 import divid.lgmr
 from divid.evaluation import grounding_metrics
-from divid.plots._lgmr import plot_synopsis
+from divid.plots import plot_synopsis
 
 FOLDER = Path("runs/lgmr-example")
 KINDS, FILLER_WORDS, SECONDS_A_STEP = 16, 12, 2

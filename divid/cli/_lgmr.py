@@ -23,7 +23,7 @@ def register(app: typer.Typer) -> None:
 
 @lgmr.command()
 def train(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, lgmr/videos or lgmr/synopground.")],
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or videos, or synopground.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
     as_json: _AsJson = False,
 ) -> None:
@@ -33,7 +33,7 @@ def train(
     from ..lgmr._recipe import LGMRRecipe
     from ..training._shipped import find_file
 
-    figures = _training.train(read_recipe(find_file(recipe, ".yaml"), LGMRRecipe, overrides or ()))
+    figures = _training.train(read_recipe(find_file(recipe, ".yaml", within="lgmr"), LGMRRecipe, overrides or ()))
     _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
 
 

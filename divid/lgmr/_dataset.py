@@ -1,23 +1,19 @@
 """From synopses to examples: each kind of feature comes from the user's files or from an encoder."""
 
 import math
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from torch import Tensor
 
 from .._files import StrPath
-from ..data._samples import SLACK_S
-from ..video import probe
+from ..data._values import Span
 from ..video._fingerprint import fingerprint
 from ._extraction import TextEncoder, VideoEncoder
 from ._feature_files import read_stream, read_texts
 from ._features import Example, Text, join_streams
 from ._synopses import Synopsis
-
-_STATED_DURATION_SLACK = 0.05  # Published durations are rounded, and copies of a video differ a little.
 
 
 @dataclass(frozen=True)
@@ -32,11 +28,11 @@ class Sources:
 
 
 class Examples:
-    """The examples of some synopses, made on demand. An error names the line of its synopsis."""
+    """The examples of synopses whose durations are known, made on demand."""
 
     def __init__(self, synopses: Sequence[Synopsis], sources: Sources) -> None:
         self.synopses, self.sources = synopses, sources
-        self._measured: dict[int, tuple[str, float]] = {}
+        self._fingerprints: dict[int, str] = {}
         streams = 1 if isinstance(sources.video, VideoEncoder) else len(sources.video)
         if sources.video_widths is not None and len(sources.video_widths) != streams:
             raise ValueError(
@@ -51,47 +47,33 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         synopsis = self.synopses[index]
-        streams, start, end = self._video(index)
-        video = join_streams(streams)
-        if not isinstance(self.sources.video, VideoEncoder):
-            video, start, end = _window(video, end, synopsis)
-        return Example(video, start, end, self._texts(synopsis), tuple(p.spans for p in synopsis.paragraphs))
+        spans = tuple(paragraph.spans for paragraph in synopsis.paragraphs)
+        return Example(join_streams(self._streams(index)), *_window(synopsis), self._texts(synopsis), spans)
 
     def widths(self) -> tuple[list[int], int]:
         """The widths of the first example's streams, and of its text."""
-        return [stream.shape[1] for stream in self._video(0)[0]], self._texts(self.synopses[0])[0].features.shape[1]
+        return [stream.shape[1] for stream in self._streams(0)], self._texts(self.synopses[0])[0].features.shape[1]
 
-    def _video(self, index: int) -> tuple[list[Tensor], float, float]:
-        """The streams, and the times between which they lie."""
+    def _streams(self, index: int) -> list[Tensor]:
         synopsis, video, widths = self.synopses[index], self.sources.video, self.sources.video_widths
-        with _at(synopsis.where):
+        with synopsis.blamed():
             if not isinstance(video, VideoEncoder):
-                pairs = zip(video, widths or [None] * len(video), strict=True)
-                return [read_stream(folder, synopsis.name, width) for folder, width in pairs], 0.0, _duration(synopsis)
-            if index not in self._measured:  # Both read the whole file, which is too slow to do in every epoch.
-                self._measured[index] = fingerprint(synopsis.source), _true_duration(synopsis)
-            content, duration = self._measured[index]
-            start, end = synopsis.start, min(synopsis.end, duration)
+                pairs = zip_longest(video, widths or ())
+                return [_in_window(read_stream(folder, synopsis.name, width), synopsis) for folder, width in pairs]
+            if index not in self._fingerprints:  # It reads the whole file, which is too slow to do in every epoch.
+                self._fingerprints[index] = fingerprint(synopsis.source)
             rate, width = self.sources.steps_per_second, widths[0] if widths else None
-            return [video.encode(synopsis.source, content, start, end, rate, width)], start, end
+            return [video.encode(synopsis.source, self._fingerprints[index], *_window(synopsis), rate, width)]
 
     def _texts(self, synopsis: Synopsis) -> tuple[Text, ...]:
         text, width = self.sources.text, self.sources.text_width
         if not isinstance(text, TextEncoder):
-            with _at(synopsis.where):
+            with synopsis.blamed():
                 return read_texts(text, synopsis.name, [paragraph.id for paragraph in synopsis.paragraphs], width)
         for paragraph in synopsis.paragraphs:
             if paragraph.text is None:
                 raise ValueError(f'{paragraph.where}: has no "query"; add it, or give a folder of text features')
         return tuple(text.encode(paragraph.text or "", width, paragraph.where) for paragraph in synopsis.paragraphs)
-
-
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise (type(error) if isinstance(error, OSError) else ValueError)(f"{where}: {error}") from None
 
 
 def _check_names(synopses: Sequence[Synopsis]) -> None:
@@ -104,29 +86,12 @@ def _check_names(synopses: Sequence[Synopsis]) -> None:
             )
 
 
-def _duration(synopsis: Synopsis) -> float:
-    """The time that a file of features covers."""
-    try:
-        return synopsis.duration or _true_duration(synopsis)
-    except FileNotFoundError:
-        raise ValueError('has no "duration", and its video is not there to be measured; add one') from None
+def _window(synopsis: Synopsis) -> Span:
+    return synopsis.start, min(synopsis.end, synopsis.duration or math.inf)
 
 
-def _true_duration(synopsis: Synopsis) -> float:
-    duration, stated = probe(synopsis.source).duration, synopsis.duration
-    latest = max(min(span) for paragraph in synopsis.paragraphs for span in paragraph.spans)
-    if synopsis.start >= duration or (stated is None and latest >= duration):
-        raise ValueError(f"a span starts at {latest} s, but the video ends at {duration:.2f} s")
-    if stated is not None and abs(stated - duration) > max(SLACK_S, _STATED_DURATION_SLACK * duration):
-        warnings.warn(
-            f"{synopsis.where}: the duration is given as {stated}, but the video lasts {duration:.2f} s; "
-            "its spans are taken as seconds of this video",
-            stacklevel=2,
-        )
-    return duration
-
-
-def _window(video: Tensor, duration: float, synopsis: Synopsis) -> tuple[Tensor, float, float]:
-    """The steps of a whole video's features that touch the synopsis's window, and the window."""
-    start, end = synopsis.start, min(synopsis.end, duration)
-    return video[math.floor(start / duration * len(video)) : math.ceil(end / duration * len(video))], start, end
+def _in_window(stream: Tensor, synopsis: Synopsis) -> Tensor:
+    """The steps of a whole video's features that touch the synopsis's window."""
+    assert synopsis.duration is not None
+    first, last = (time / synopsis.duration * len(stream) for time in _window(synopsis))
+    return stream[math.floor(first) : math.ceil(last)]

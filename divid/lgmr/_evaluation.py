@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .._files import StrPath
 from .._progress import track
-from ..data._values import Span, located
+from ..data._values import Span
 from ..evaluation import grounding_metrics
 from ._dataset import Examples, Sources
 from ._grounder import Grounder, Grounding
-from ._synopses import Paragraph, Synopsis
+from ._synopses import Paragraph, Synopsis, with_durations
 
 THRESHOLDS = (0.1, 0.3, 0.5, 0.7)
 
@@ -21,6 +21,7 @@ def open_examples(
     """Examples from the folders that are given, and from the model's own encoders where none is."""
     config = grounder.model.config
     video, text = video_features or grounder._video_encoder, text_features or grounder._text_encoder
+    synopses = with_durations(synopses, measure_all=not video_features)
     return Examples(synopses, Sources(video, text, config.steps_per_second, config.video_widths, config.text_width))
 
 
@@ -32,7 +33,7 @@ def ground_all(
         synopsis, example = examples.synopses[index], examples[index]
         groups = [(paragraph,) for paragraph in synopsis.paragraphs] if alone else [synopsis.paragraphs]
         for paragraphs, part in zip(groups, example.alone() if alone else [example], strict=True):
-            with located(synopsis.where):
+            with synopsis.blamed():
                 grounding = grounder._run([part])[0]
             yield paragraphs, grounding
 

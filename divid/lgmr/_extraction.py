@@ -81,7 +81,7 @@ class VideoEncoder(_Encoder):
         settings = read_settings(name, "preprocessor_config.json")
         settings = settings or (read_settings(name, "processor_config.json") or {}).get("image_processor", {})
         size = (settings.get("do_center_crop") and settings.get("crop_size")) or settings.get("size")
-        sides = size if isinstance(size, dict) else {"shortest_edge": size}
+        sides: Any = size if isinstance(size, dict) else {"shortest_edge": size}
         self._size = sides.get("height", sides.get("shortest_edge")), sides.get("width", sides.get("shortest_edge"))
         if not all([*self._size, settings.get("image_mean"), settings.get("image_std")]):
             raise ValueError(f"{name}: not an image encoder: no preprocessor_config.json gives its size, mean and std")
@@ -125,6 +125,7 @@ class TextEncoder(_Encoder):
 
     def encode(self, text: str, width: int | None, name: str) -> Text:
         """The features of a paragraph's own tokens, without the encoder's special ones. `name` begins each message."""
+        text = " ".join(text.split())  # How a paragraph was wrapped must not change its features.
         tokens = self._tokenizer(
             text,
             add_special_tokens=False,
@@ -133,7 +134,7 @@ class TextEncoder(_Encoder):
             verbose=False,
         )
         ids = tokens["input_ids"]
-        if not text.strip() or not ids:
+        if not ids:
             raise ValueError(f"{name}: the paragraph is empty; write it or remove it")
         if len(ids) > MAX_TOKENS:
             raise ValueError(f"{name}: has {len(ids):,} tokens; the limit is {MAX_TOKENS:,}, so split it")

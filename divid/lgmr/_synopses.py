@@ -4,11 +4,13 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from .._files import StrPath
+from .._progress import track
 from ..data import Sample, read_samples
 from ..data._datasets import read_dataset
 from ..data._datasets._records import reading
@@ -16,10 +18,12 @@ from ..data._samples import SLACK_S
 from ..data._text import Row, read_rows, read_text
 from ..data._values import Span, choose, to_seconds, to_spans, to_text
 from ..data._video_folder import VideoFolder
+from ..video import probe
 
 FORMATS = ("samples", "synopground", "activitynet_captions")
 MAX_PARAGRAPHS = 256
 _MAX_SYNOPSIS_BYTES = 4 << 20
+_DURATION_TOLERANCE = 0.05  # Published durations are rounded, and copies of a video differ a little.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,15 @@ class Synopsis:
         """`file:line`, to begin a message with."""
         return self.paragraphs[0].where
 
+    @contextmanager
+    def blamed(self, cause: str = "") -> Iterator[None]:
+        """Put this synopsis's line before the message of an error about one of its files."""
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            kind = type(error) if isinstance(error, OSError) else ValueError
+            raise kind(f"{self.where}: {cause}{error}") from None
+
 
 def check_paragraph_count(count: int, where: str) -> None:
     """Refuse a synopsis with no paragraph, or with absurdly many."""
@@ -70,11 +83,15 @@ def read_paragraphs(path: StrPath) -> list[str]:
 def read_synopses(path: StrPath, format: str = "samples", videos: StrPath | None = None) -> list[Synopsis]:
     """The synopses of a file, with their spans as written. With `videos`, each video is looked up in that folder."""
     if choose(format, FORMATS, "format") == "synopground":
-        synopses = _synopground(Path(path), videos)
-    elif format == "samples":
-        synopses = list(_by_video(read_samples(path, videos), None))
-    else:
-        synopses = list(_by_video(read_dataset(format, path), None if videos is None else VideoFolder(videos)))
+        return _synopground(Path(path), videos)
+    if format == "samples":
+        return list(_by_video(read_samples(path, videos), None))
+    return list(_by_video(read_dataset(format, path), None if videos is None else VideoFolder(videos)))
+
+
+def with_durations(synopses: Iterable[Synopsis], *, measure_all: bool) -> list[Synopsis]:
+    """Measure the videos that have no stated duration, or all of them, and warn of spans that do not fit."""
+    synopses = [_measured(s) if measure_all or s.duration is None else s for s in track(synopses, "Measuring")]
     outside = [
         paragraph.where
         for synopsis in synopses
@@ -101,6 +118,18 @@ def without_empty_spans(synopses: Iterable[Synopsis]) -> list[Synopsis]:
             paragraphs += [replace(paragraph, spans=spans)] if spans else []
         kept += [replace(synopsis, paragraphs=tuple(paragraphs))] if paragraphs else []
     return kept
+
+
+def _measured(synopsis: Synopsis) -> Synopsis:
+    stated, where = synopsis.duration, synopsis.where
+    with synopsis.blamed('has no "duration", and its video cannot be measured: ' * (stated is None)):
+        duration = probe(synopsis.source).duration
+    if synopsis.start >= duration:
+        raise ValueError(f"{where}: the window starts at {synopsis.start} s, but the video ends at {duration:.2f} s")
+    if stated is not None and abs(stated - duration) > max(SLACK_S, _DURATION_TOLERANCE * duration):
+        cause = f"the duration is given as {stated}, but the video lasts {duration:.2f} s"
+        warnings.warn(f"{where}: {cause}; its spans are taken as seconds of this video", stacklevel=2)
+    return replace(synopsis, duration=duration)
 
 
 def _by_video(samples: Iterable[Sample], folder: VideoFolder | None) -> Iterator[Synopsis]:

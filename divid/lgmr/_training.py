@@ -21,7 +21,7 @@ from ._features import Example, collate
 from ._grounder import Grounder
 from ._modeling import LGMR
 from ._recipe import LGMRRecipe
-from ._synopses import read_synopses, without_empty_spans
+from ._synopses import Synopsis, read_synopses, with_durations, without_empty_spans
 
 
 class LGMRTrainer(RecipeTrainer):
@@ -45,10 +45,14 @@ class LGMRTrainer(RecipeTrainer):
 def train(recipe: LGMRRecipe) -> dict[str, float]:
     """Train, or go on from the newest checkpoint, and save the model in `recipe.output`. Returns the last figures."""
     data = recipe.data
-    synopses = without_empty_spans(read_synopses(data.train, data.format, data.videos))
+
+    def read(file: str) -> list[Synopsis]:
+        return with_durations(read_synopses(file, data.format, data.videos), measure_all=not data.video_features)
+
+    synopses = without_empty_spans(read(data.train))
     if not synopses:
         raise ValueError(f"{data.train}: no span is left to train on")
-    unseen = None if data.validation is None else read_synopses(data.validation, data.format, data.videos)
+    unseen = None if data.validation is None else read(data.validation)
     sources = _open_sources(recipe)
     video_widths, text_width = Examples(synopses, sources).widths()
     sources = replace(sources, video_widths=video_widths, text_width=text_width)

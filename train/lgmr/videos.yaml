@@ -1,11 +1,10 @@
 # LGMR from raw videos and text:
-#   divid lgmr train lgmr/videos data.train=train.jsonl data.validation=val.jsonl
+#   divid lgmr train videos data.train=train.jsonl data.validation=val.jsonl
 # For ActivityNet Captions, add data.format=activitynet_captions data.videos=FOLDER.
 output: runs/lgmr
 
 model:
-  video_encoder: google/siglip-base-patch16-224
-  text_encoder: FacebookAI/roberta-base
+  # video_encoder and text_encoder choose other hub models than SigLIP and RoBERTa.
   steps_per_second: 1
 
 train:
