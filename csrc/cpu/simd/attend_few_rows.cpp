@@ -9,10 +9,12 @@ constexpr int kKeys = 32;
 
 // Fetches the next tile of K and V while this one is multiplied: a little at each step of the innermost loops, in the
 // order of its addresses. Fetching in bursts, or one head at a time, gets half the bandwidth.
-struct ReadAhead {
+struct StreamAhead {
   uintptr_t k, v, bytes_per_step;
 
-  DIVID_INLINE void operator()() {
+  DIVID_INLINE void each_block() {}
+
+  DIVID_INLINE void each_step() {
     __builtin_prefetch(reinterpret_cast<const void*>(k += bytes_per_step));
     __builtin_prefetch(reinterpret_cast<const void*>(v += bytes_per_step));
   }
@@ -30,15 +32,15 @@ uintptr_t share_of_tile(const Heads& tensor, const AttentionShape& shape, int64_
 // logits [kRows, keys] = queries * k', four keys at a time. Up to three logits past `keys` are written too.
 template <int kRows, class T>
 __attribute__((noinline)) void dot_keys(Matrix<const float> queries, Matrix<const T> k, Matrix<float> logits, int keys,
-                                        int dim, ReadAhead& read_ahead) {
-  ReadAhead in_registers = read_ahead;
+                                        int dim, StreamAhead& ahead) {
+  StreamAhead in_registers = ahead;
   for (int first = 0; first < keys; first += 4) {
     const T* four[4];
     DIVID_UNROLL
     for (int key = 0; key < 4; ++key) four[key] = k[std::min(first + key, keys - 1)];
     Vec sums[kRows][4] = {};
     for (int64_t d = 0; d < dim; d += kLanes) {
-      in_registers();
+      in_registers.each_step();
       Vec query[kRows];
       DIVID_UNROLL
       for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + d);
@@ -55,7 +57,7 @@ __attribute__((noinline)) void dot_keys(Matrix<const float> queries, Matrix<cons
       std::memcpy(logits[row] + first, &dots, 4 * sizeof(float));
     }
   }
-  read_ahead = in_registers;
+  ahead = in_registers;
 }
 
 // Turns one row's logits into weights. `sums` holds a partial sum in each lane.
@@ -99,16 +101,16 @@ void attend(const DualAttentionInputs& in, const Block& block, const Part& part,
         const auto k = head_of<T>(*block.k, kv_head).from(start), v = head_of<T>(*block.v, kv_head).from(start);
         const auto queries = all_queries.from(kv_head * rows), sums = all_sums.from(kv_head * rows);
         const Part state = part.from(kv_head, block.first_row);
-        ReadAhead read_ahead{share_of_tile<T>(*block.k, in.shape, kv_head, start + kKeys),
-                             share_of_tile<T>(*block.v, in.shape, kv_head, start + kKeys), bytes_per_step};
+        StreamAhead ahead{share_of_tile<T>(*block.k, in.shape, kv_head, start + kKeys),
+                          share_of_tile<T>(*block.v, in.shape, kv_head, start + kKeys), bytes_per_step};
         for (int row = 0; row < rows; row += 3) {
           const auto dot = rows - row == 1 ? dot_keys<1, T> : rows - row == 2 ? dot_keys<2, T> : dot_keys<3, T>;
-          dot(queries.from(row), k, weights.from(row), keys, dim, read_ahead);
+          dot(queries.from(row), k, weights.from(row), keys, dim, ahead);
         }
         for (int row = 0; row < rows; ++row) {
           update_softmax(weights[row], stops[row] - start, state.largest[row], sums[row], state.out[row], dim);
         }
-        multiply(plain(weights), v, state.out, rows, dim, keys, Write::kAdd, read_ahead);
+        multiply(plain(weights), v, state.out, rows, dim, keys, Write::kAdd, ahead);
       }
     }
   }

@@ -25,16 +25,15 @@ void attend(const DualAttentionInputs& in, const Block& block, int kv_head, cons
       const int tile_keys = std::min(kKeyTile, stop - start);
       const auto k_tile = load_tile(k.from(start), tile_keys, dim, k_buffer);
       const auto v_tile = load_tile(v.from(start), tile_keys, dim, v_buffer);
-      NextTile next{start + kKeyTile, stop, block.rows};
+      RowsAhead next_k = tile_after(k, start, stop, dim), next_v = tile_after(v, start, stop, dim);
       for (int row = 0; row < block.rows; row += kPanel) {
         const int rows = std::min(kPanel, block.rows - row), columns = round_up(rows, kLanes);
         const int keys = std::min(tile_keys, span.stop_for((block.first_row + row + rows - 1) / group) - start);
         if (keys <= 0) continue;
         const Corner corner{start, block.first_row + row};
-        causal_logits(k_tile, panel_at(queries, row, dim), weights, keys, columns, dim, span, corner, group);
+        causal_logits(k_tile, panel_at(queries, row, dim), weights, keys, columns, dim, span, corner, group, next_k);
         const auto out = panel_at(outs, row, dim);
         for (int column = 0; column < columns; column += kLanes) {
-          next.prefetch_some(dim, k, v);
           const Vec before = load(largest + row + column), now = column_max(weights.from(0, column), keys, before);
           const Vec shrink = exp2(before - now), added = exponentiate(weights.from(0, column), keys, now);
           store(largest + row + column, now);
@@ -42,7 +41,7 @@ void attend(const DualAttentionInputs& in, const Block& block, int kv_head, cons
           if (max_lanes(now - before)[0] == 0) continue;
           for (int d = 0; d < dim; ++d) store(out[d] + column, load(out[d] + column) * shrink);
         }
-        multiply(transposed(v_tile), weights, out, dim, columns, keys, Write::kAdd);
+        multiply(transposed(v_tile), weights, out, dim, columns, keys, Write::kAdd, next_v);
       }
     }
   }

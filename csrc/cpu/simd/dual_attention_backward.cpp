@@ -217,15 +217,18 @@ class Backward {
     const int dim = plan_.dim, group = plan_.group, start = tile.start;
     const int keys = std::min(tile.keys, viewer.span.stop_for((block.first_row + block.rows - 1) / group) - start);
     if (keys <= 0) return;
+    const int64_t stop = block.packed_row + block.rows;
+    RowsAhead q_rows{packed.q, block.packed_row, stop, dim},
+        out_grad_rows{packed.out_grad, block.packed_row, stop, dim};
     for (int row = 0; row < block.rows; row += kPanel) {
       const int columns = round_up(std::min(kPanel, block.rows - row), kLanes);
       const int64_t at = block.packed_row + row;
       const auto weights = operands.weights.from(0, row), logit_grads = operands.logit_grads.from(0, row);
       const Corner corner{start, block.first_row + row};
       causal_logits(operands.k, panel_at(packed.q_panels, at, dim), weights, keys, columns, dim, viewer.span, corner,
-                    group);
+                    group, out_grad_rows);
       multiply(plain(operands.v), panel_at(packed.out_grad_panels, at, dim), logit_grads, keys, columns, dim,
-               Write::kSet);
+               Write::kSet, q_rows);
       for (int column = 0; column < columns; column += kLanes) {
         const auto coefficient = [&](Coefficient which) {
           return load(packed.coefficient(viewer.region, which) + at + column);
@@ -237,12 +240,13 @@ class Backward {
           store(logit_grads[key] + column, weight * (load(logit_grads[key] + column) - delta));
         }
       }
-      multiply(transposed(operands.k), logit_grads, panel_at(q_grads, at, dim), dim, columns, keys, Write::kAdd);
+      multiply(transposed(operands.k), logit_grads, panel_at(q_grads, at, dim), dim, columns, keys, Write::kAdd,
+               q_rows);
     }
     multiply(plain(operands.weights), packed.out_grad.from(block.packed_row), operands.v_grad, keys, dim, block.rows,
-             Write::kAdd);
+             Write::kAdd, q_rows);
     multiply(plain(operands.logit_grads), packed.q.from(block.packed_row), operands.k_grad, keys, dim, block.rows,
-             Write::kAdd);
+             Write::kAdd, q_rows);
   }
 
   void write_q_grad(const Block& block, int kv_head) {

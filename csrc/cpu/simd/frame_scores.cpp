@@ -106,7 +106,7 @@ void score_block(const FrameScoresParams& params, const Plan& plan, const Task& 
     for (int start = span.start; start < stop; start += kKeyTile) {
       const int tile_keys = std::min(kKeyTile, stop - start);
       const auto tile = load_tile(k.from(start), tile_keys, dim, plan.tiles[worker]);
-      NextTile next{start + kKeyTile, stop, task.rows};
+      RowsAhead next_k = tile_after(k, start, stop, dim);
       Run runs[kKeyTile];
       const int run_count = find_runs(params.frame_of_row + start, tile_keys, segment, runs);
       for (int row = 0; row < task.rows; row += kPanel) {
@@ -114,9 +114,8 @@ void score_block(const FrameScoresParams& params, const Plan& plan, const Task& 
         const int keys = std::min(tile_keys, span.stop_for((task.first_row + row + rows - 1) / group) - start);
         if (keys <= 0) continue;
         const Corner corner{start, task.first_row + row};
-        causal_logits(tile, panel_at(queries, row, dim), logits, keys, columns, dim, span, corner, group);
+        causal_logits(tile, panel_at(queries, row, dim), logits, keys, columns, dim, span, corner, group, next_k);
         for (int column = 0; column < columns; column += kLanes) {
-          next.prefetch_some(dim, k);
           states[(row + column) / kLanes].add(logits.from(0, column), keys, runs, run_count);
         }
       }

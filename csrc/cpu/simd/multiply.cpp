@@ -2,11 +2,9 @@
 
 namespace divid::cpu::DIVID_ISA {
 
-void multiply(Factor a, Matrix<const float> b, Matrix<float> c, int rows, int columns, int depth, Write write) {
-  struct {
-    void operator()() const {}
-  } nothing;
-  multiply(a, b, c, rows, columns, depth, write, nothing);
+void multiply(Factor a, Matrix<const float> b, Matrix<float> c, int rows, int columns, int depth, Write write,
+              RowsAhead& ahead) {
+  multiply<float, RowsAhead>(a, b, c, rows, columns, depth, write, ahead);
 }
 
 }  // namespace divid::cpu::DIVID_ISA

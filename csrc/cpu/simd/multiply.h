@@ -33,13 +33,13 @@ constexpr int kStrip = 3 * kLanes;
 enum class Write { kSet, kAdd };
 
 // Each sum starts from zero and meets `c` at the end, so rounding grows with the tiles and not with the keys.
-template <int kRows, int kVectors, class T, class EachStep>
-DIVID_INLINE void multiply_block(Factor a, Matrix<const T> b, Matrix<float> c, int depth, Write write,
-                                 EachStep& each_step) {
+template <int kRows, int kVectors, class T, class Ahead>
+DIVID_INLINE void multiply_block(Factor a, Matrix<const T> b, Matrix<float> c, int depth, Write write, Ahead& ahead) {
+  ahead.each_block();
   Vec sums[kRows][kVectors] = {};
 #pragma GCC unroll 2
   for (int64_t step = 0; step < depth; ++step) {
-    each_step();
+    ahead.each_step();
     Vec right[kVectors];
     DIVID_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) right[vector] = load(b[step] + vector * kLanes);
@@ -64,16 +64,16 @@ DIVID_INLINE void multiply_block(Factor a, Matrix<const T> b, Matrix<float> c, i
 constexpr int block_rows(int vectors) { return std::min(8, kRegisters * 3 / 4 / vectors); }
 
 // Whole blocks, and then one lower block for the rows that are left. Not inlined, so that it has every register.
-template <int kVectors, int kRows = block_rows(kVectors), class T, class EachStep>
+template <int kVectors, int kRows = block_rows(kVectors), class T, class Ahead>
 __attribute__((noinline)) void multiply_strip(Factor a, Matrix<const T> b, Matrix<float> c, int rows, int depth,
-                                              Write write, EachStep& each_step) {
-  EachStep in_registers = each_step;
+                                              Write write, Ahead& ahead) {
+  Ahead in_registers = ahead;
   for (; rows >= kRows; rows -= kRows, a.data += kRows * a.row_stride, c = c.from(kRows)) {
     multiply_block<kRows, kVectors>(a, b, c, depth, write, in_registers);
   }
-  each_step = in_registers;
+  ahead = in_registers;
   if constexpr (kRows > 1) {
-    if (rows) multiply_strip<kVectors, kRows - 1>(a, b, c, rows, depth, write, each_step);
+    if (rows) multiply_strip<kVectors, kRows - 1>(a, b, c, rows, depth, write, ahead);
   }
 }
 
@@ -91,19 +91,45 @@ constexpr int multiply_blocks(int rows, int columns) {
 }
 
 // c [rows, columns] = or += a [rows, depth] * b [depth, columns]. `columns` is a multiple of kLanes.
-// `each_step` runs inside the innermost loop.
-template <class T, class EachStep>
+// Meanwhile `ahead` fetches what is needed next, so that memory and arithmetic overlap.
+template <class T, class Ahead>
 void multiply(Factor a, Matrix<const T> b, Matrix<float> c, int rows, int columns, int depth, Write write,
-              EachStep& each_step) {
+              Ahead& ahead) {
   for (int column = 0, vectors; column < columns; column += vectors * kLanes) {
     vectors = strip_vectors(rows, columns - column);
-    if (vectors == 3) multiply_strip<3>(a, b.from(0, column), c.from(0, column), rows, depth, write, each_step);
-    if (vectors == 2) multiply_strip<2>(a, b.from(0, column), c.from(0, column), rows, depth, write, each_step);
-    if (vectors == 1) multiply_strip<1>(a, b.from(0, column), c.from(0, column), rows, depth, write, each_step);
+    if (vectors == 3) multiply_strip<3>(a, b.from(0, column), c.from(0, column), rows, depth, write, ahead);
+    if (vectors == 2) multiply_strip<2>(a, b.from(0, column), c.from(0, column), rows, depth, write, ahead);
+    if (vectors == 1) multiply_strip<1>(a, b.from(0, column), c.from(0, column), rows, depth, write, ahead);
   }
 }
 
-// The usual case, compiled once.
-void multiply(Factor a, Matrix<const float> b, Matrix<float> c, int rows, int columns, int depth, Write write);
+// Fetches one of some rows for each block of a product.
+class RowsAhead {
+ public:
+  template <class T>
+  RowsAhead(Matrix<T> matrix, int64_t start, int64_t stop, int columns)
+      : address_(reinterpret_cast<uintptr_t>(matrix.data) + start * matrix.stride * sizeof(T)),
+        stride_(matrix.stride * sizeof(T)),
+        rows_(stop - start),
+        bytes_(columns * sizeof(T)) {}
+
+  DIVID_INLINE void each_step() {}
+
+  DIVID_INLINE void each_block() {
+    if (rows_ <= 0) return;
+    for (int byte = 0; byte < bytes_; byte += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(address_ + byte), 0, 2);
+    address_ += stride_;
+    --rows_;
+  }
+
+ private:
+  uintptr_t address_, stride_;
+  int rows_, bytes_;
+};
+
+// The usual case is compiled once.
+void multiply(Factor a, Matrix<const float> b, Matrix<float> c, int rows, int columns, int depth, Write write,
+              RowsAhead& ahead);
 
 }  // namespace divid::cpu::DIVID_ISA

@@ -18,8 +18,8 @@ struct Corner {
 
 // logits [keys, columns] = tile * panel, and -inf where the key comes after the query.
 inline void causal_logits(Matrix<const float> tile, Matrix<const float> panel, Matrix<float> logits, int keys,
-                          int columns, int dim, const Span& span, Corner corner, int group) {
-  multiply(plain(tile), panel, logits, keys, columns, dim, Write::kSet);
+                          int columns, int dim, const Span& span, Corner corner, int group, RowsAhead& ahead) {
+  multiply(plain(tile), panel, logits, keys, columns, dim, Write::kSet, ahead);
   for (int key = std::max(0, span.stop_for(corner.row / group) - corner.key); key < keys; ++key) {
     const float blind_rows = (corner.key + key - span.first_hidden + 1) * group - corner.row;
     for (int column = 0; column < columns; column += kLanes) {

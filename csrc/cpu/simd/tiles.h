@@ -82,26 +82,10 @@ Matrix<const float> load_tile(Matrix<const T> source, int rows, int dim, float* 
   return tile;
 }
 
-// Brings the next tile into the cache in small helpings, one for each vector of the `rows` that work on this tile.
-class NextTile {
- public:
-  NextTile(int start, int span_stop, int rows)
-      : key_(start), stop_(std::min(start + kKeyTile, span_stop)), helping_(ceil_div(kKeyTile * kLanes, rows)) {}
-
-  template <class... T>
-  DIVID_INLINE void prefetch_some(int dim, Matrix<const T>... tensors) {
-    for (const int stop = std::min(key_ + helping_, stop_); key_ < stop; ++key_)
-      (prefetch_row(tensors[key_], dim), ...);
-  }
-
- private:
-  template <class T>
-  DIVID_INLINE static void prefetch_row(const T* row, int dim) {
-    for (int d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(row + d, 0, 2);
-  }
-
-  int key_, stop_, helping_;
-};
+template <class T>
+RowsAhead tile_after(Matrix<const T> source, int start, int span_stop, int dim) {
+  return {source, start + kKeyTile, std::min(start + 2 * kKeyTile, span_stop), dim};
+}
 
 // Panels are stored one after another. This is the one that starts at `row`.
 inline Matrix<float> panel_at(float* panels, int64_t row, int dim) { return {panels + row * dim, kPanel}; }
