@@ -26,8 +26,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 REQUIRED = ("torch", "transformers", "pybind11", "ninja", "pytest", "pytest-benchmark")
 ENVIRONMENT = {"DIVID_REQUIRE_GPU": "1", "DIVID_BUILD_CUDA": "1", "HF_HUB_OFFLINE": "1"}
-PYTEST = (sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider")
-PYTEST_PLUGIN = ("-p", "scripts.optional_packages")
+# After a fault on the GPU every later test fails too, and would crowd the first out of the report.
+PYTEST_OPTIONS = ("-q", "-rfEs", "--tb=short", "--maxfail=5", "-p", "scripts.optional_packages")
 
 # When each stage must be over, as a share of the whole time. What one does not use is left to the next.
 BUILD_END, TESTS_END, OPERATORS_END, MODEL_END = 0.35, 0.55, 0.8, 0.97
@@ -113,7 +113,8 @@ def run(name: str, command: Sequence[str], deadline: float, **environment: str) 
 
 def run_tests(arguments: str, deadline: float, **environment: str) -> Step:
     """Run pytest. Having no test that can run here is not a failure."""
-    step = run(arguments, [*PYTEST, *PYTEST_PLUGIN, *shlex.split(arguments)], deadline, **environment)
+    command = [sys.executable, "-m", "pytest", *PYTEST_OPTIONS, "-p", "no:cacheprovider", *shlex.split(arguments)]
+    step = run(arguments, command, deadline, **environment)
     nothing_ran = re.search(r"^(\d+ (skipped|deselected|warnings?)(, )?)+ in ", step.output, re.MULTILINE)
     return replace(step, outcome=NOT_RUN) if nothing_ran else step
 
@@ -192,8 +193,9 @@ def format_report(card: Card, steps: Sequence[Step]) -> str:
     if skipped := [line for step in steps for line in step.output.splitlines() if line.startswith("SKIPPED")]:
         lines += ["\n## Skipped tests\n\n```", *skipped, "```"]
     for step in steps:
-        if step.failed or (step.outcome == NOT_RUN and "\n" in step.output and "SKIPPED" not in step.output):
-            lines += [f"\n## {step.name}: {step.outcome}\n\n```", *step.output.splitlines()[-150:], "```"]
+        unexplained = step.failed or (step.outcome == NOT_RUN and "SKIPPED" not in step.output)
+        if unexplained and "\n" in step.output:  # The table has shown a single line.
+            lines += [f"\n## {step.name}: {step.outcome}\n\n```", *step.output.splitlines()[-300:], "```"]
     return "\n".join(lines) + "\n"
 
 

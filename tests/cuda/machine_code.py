@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+# The kernels that use tensor cores, and the matrix products in one step of their main loops.
+PRODUCTS = {"sum_split": 1, "weigh_keys": 1, "attend_to_split": 2, "differentiate_queries": 3, "differentiate_keys": 4}
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -5,12 +5,9 @@ import torch
 
 from divid.ops._cases import Turn, Video
 from divid.ops._diagnosis import describe_build
-from tests.cuda.machine_code import has_tools, read_kernels
+from tests.cuda.machine_code import PRODUCTS, has_tools, read_kernels
 from tests.emulator import Emulator
 from tests.ops.cases import build_case, run
-
-# The matrix products of one step of each main loop, and the size of one in mma instructions a warp.
-PRODUCTS = {"sum_split": 1, "weigh_keys": 1, "attend_to_split": 2, "differentiate_queries": 3, "differentiate_keys": 4}
 
 
 def mmas_a_product(kernel):

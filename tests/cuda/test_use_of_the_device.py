@@ -8,10 +8,11 @@ import torch
 from benchmarks.operator_shapes import PATCHES, SHAPES, TOP_K
 from divid.ops import Layout
 from divid.ops._cases import Turn, Video, make_case, pack
+from tests.cuda.machine_code import PRODUCTS
 from tests.emulator import A100_MULTIPROCESSORS, Emulator
 from tests.ops.cases import advance, build_case, run
 
-WITH_PRODUCTS = {"sum_split", "weigh_keys", "attend_to_split", "differentiate_queries", "differentiate_keys"}
+WITH_PRODUCTS = set(PRODUCTS)
 MOVING_FRAMES = {"gather_keyframes", "sum_keyframe_gradients"}
 
 
@@ -81,7 +82,7 @@ def test_no_bank_conflicts_and_whole_sectors(head_dim):
         if launch.name in WITH_PRODUCTS:
             print(f"\n{launch.name}: {launch.copies.efficiency:.1%} of the sectors that cp.async moves is wanted")
             assert launch.shared_requests > launch.mmas / 2
-            assert launch.copies.efficiency > 0.99, launch.name
+            assert launch.copies.efficiency > 0.998, launch.name
         if launch.name in WITH_PRODUCTS - {"weigh_keys"}:  # That one stores little, some of it eight bytes a block.
             assert launch.stores.efficiency > 0.95, launch.name
         if launch.name == "weigh_keys":  # It alone has plain loads in its main loop.
