@@ -1,6 +1,7 @@
 """`divid lgmr`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,8 @@ def train(
     from ..training._shipped import find_file
 
     figures = _training.train(read_recipe(find_file(recipe, ".yaml", within="lgmr"), LGMRRecipe, overrides or ()))
-    _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
+    if os.environ.get("RANK", "0") == "0":
+        _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
 
 
 @lgmr.command("eval")
