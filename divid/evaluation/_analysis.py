@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from ._scoring import wants_spans
 
 _VERSION = 1
 _TOP_WORDS = 100  # As in the paper.
+_ENOUGH_USES = 5
 _SAME_GATE = 1e-5
 _FOUND_IOU = 50
 _THUMBNAIL = (96, 96)
@@ -58,6 +60,8 @@ def analyse(
 
         if words is not None and words["spatial"]:
             draw_router_words(words["temporal"], words["spatial"], plots / "router_words.png")
+        elif words is not None:
+            warnings.warn("the router gives all words one weight, as before training, so none is ranked", stacklevel=1)
         if keyframes is not None:
             draw_keyframe_shares(keyframes["by_layer"], keyframes["chance"], keyframes["best"], plots / "keyframes.png")
         for place, failure in enumerate(worst, 1):
@@ -79,11 +83,14 @@ def router_words(results: Iterable[Result]) -> dict[str, Any] | None:
                 uses[word].append(gate)
     if not uses:
         return None
-    gates = {word: fmean(own) for word, own in sorted(uses.items())}
+    # A mean of one use varies most, so rare words would fill both lists. They rank only where others are too few.
+    least = min(_ENOUGH_USES, *sorted(map(len, uses.values()))[-2 * _TOP_WORDS :])
+    gates = {word: fmean(own) for word, own in sorted(uses.items()) if len(own) >= least}
     ranked = sorted(gates, key=gates.__getitem__)
     count = min(_TOP_WORDS, len(ranked) // 2) if gates[ranked[-1]] - gates[ranked[0]] > _SAME_GATE else 0
     return {
         "words": len(ranked),
+        "least_uses": least,
         "mean_spatial_gate": fmean(gate for own in uses.values() for gate in own),
         "temporal": [{"word": word, "weight": 1 - gates[word], "uses": len(uses[word])} for word in ranked[:count]],
         "spatial": [{"word": word, "weight": gates[word], "uses": len(uses[word])} for word in ranked[::-1][:count]],

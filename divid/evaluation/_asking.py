@@ -12,6 +12,7 @@ from ..data._values import located
 from ..inference import Answer, Video, VideoModel
 from ..inference._generating import generate
 from ..model._messages import read_messages
+from ..model._processor import pixels_of
 from ..model._tokens import Tokens
 from ..video import Clip
 from ._candidate import seeded
@@ -46,8 +47,9 @@ class Asker:
         with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
             if clip is None:
                 return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
-            window: dict[str, Any] = {"start": first.start, "end": first.end}
-            video = self.candidate.open(clip, frames=self.frames, system=system_message(first), **window)
+            # `open` would sample the clip again, and might drop a still that began before the window.
+            frames = pixels_of(clip), clip.times.tolist(), clip.duration
+            video = self.candidate._open_features(*frames, first.start, first.end, system_message(first))
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
         return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)

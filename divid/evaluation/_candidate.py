@@ -16,7 +16,7 @@ from ..data._values import choose
 from ..inference import VideoModel, load
 from ..model import DividConfig
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     item.name: item.type
     for item in fields(DividConfig)
     if item.name in DividConfig._settings() and not item.name.endswith("_config")

@@ -28,12 +28,19 @@ def test_words_are_ranked_by_their_mean_gate_without_case_or_punctuation():
     words = router_words([result(gates=first), result(gates=[("when?", 0.375), ("DOG.", 0.75)])])
     assert words == {
         "words": 4,
+        "least_uses": 1,
         "mean_spatial_gate": 0.5625,
         "temporal": [{"word": "when", "weight": 0.75, "uses": 2}, {"word": "the", "weight": 0.5, "uses": 1}],
         "spatial": [{"word": "dog", "weight": 0.875, "uses": 2}, {"word": "isn't", "weight": 0.625, "uses": 1}],
     }
     many = router_words([result(gates=[("w" * n, n / 300) for n in range(1, 300)])])
     assert [len(word["word"]) for word in many["spatial"]] == list(range(299, 199, -1))
+
+
+def test_a_rare_word_is_not_ranked_where_enough_are_common():
+    common = result(gates=[("w" * n, n / 400) for n in range(1, 201)])
+    words = router_words([common] * 9 + [result(gates=[("rare", 1.0)] * 4 + [("usual", 0.75)] * 5)])
+    assert (words["least_uses"], words["words"], words["spatial"][0]["word"]) == (5, 201, "usual")
 
 
 def test_a_router_with_no_preference_gets_no_ranking():

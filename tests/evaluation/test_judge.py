@@ -5,10 +5,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from divid.evaluation import Judge
+from divid.evaluation import Judge, evaluate, load_benchmark
 from divid.evaluation._judge import read_verdict
 from tests.data.command import run
 from tests.data.rows import write_rows
+from tests.evaluation.runs import MIXED, parrot
 
 REPLIES = {
     "a puppy": '{"correct": "yes", "score": 4}',
@@ -117,3 +118,16 @@ def test_there_is_no_default_endpoint(capsys):
 )
 def test_replies(reply, verdict):
     assert read_verdict(reply) == verdict
+
+
+def test_a_finished_run_is_judged_without_asking_the_model_again(server, mixed, tmp_path):
+    judge, model = Judge(f"http://127.0.0.1:{server.server_port}/v1", "judge"), parrot("a puppy")
+    with pytest.raises(ValueError, match="has no free answers to judge"):
+        evaluate(load_benchmark(write_rows(mixed, MIXED[0])), tmp_path / "out", model, judge=judge)
+    assert not (tmp_path / "out").exists()
+    benchmark = load_benchmark(write_rows(mixed, MIXED[1]))
+    with pytest.warns(UserWarning, match="only from a judge"):
+        assert evaluate(benchmark, tmp_path / "out", model, plots=False).metrics == {"ExactMatch": 0}
+    model.model.tower.register_forward_hook(lambda *_: pytest.fail("the video was encoded again"))
+    report = evaluate(benchmark, tmp_path / "out", model, judge=judge, plots=False)
+    assert report.metrics == {"Acc": 100, "Score": 4, "ExactMatch": 0}

@@ -6,10 +6,14 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
+from divid.data import Prediction, Sample
+from divid.evaluation._folder import OutputFolder
+from divid.evaluation._groups import Group
 from tests import tiny
 from tests.data.rows import grounding, write_rows
 from tests.evaluation.runs import MIXED, stand_in
@@ -121,3 +125,12 @@ def test_a_folder_of_other_files_or_of_a_newer_version_is_left_alone(run_eval, m
     assert "holds files that no evaluation wrote" in run_eval(mixed, "--out", tmp_path).err
     (tmp_path / "settings.json").write_text(json.dumps({"version": 2, "settings": {}, "origin": {}}))
     assert "settings.json: a run of version 2 needs a newer Divid" in run_eval(mixed, "--out", tmp_path).err
+
+
+def test_a_folder_of_version_1_is_still_read():
+    folder, sample = OutputFolder(Path(__file__).with_name("run_v1")), Sample(**grounding())
+    folder.check_ours()
+    video = folder.read(Group([sample]))
+    (result,) = video.results
+    assert (video.times, result.keyframes, result.gates) == ([3, 9], [[0], [1]], [("door", 0.25)])
+    assert result.prediction(sample) == Prediction("a", ((0, 6),), text="From 0 to 6.", meta={"source": "scores"})

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import divid
 from divid.data import Prompts, read_predictions
@@ -101,6 +102,15 @@ def test_the_folder_holds_the_metrics_of_divid_score_and_all_settings(run_eval, 
     assert record["origin"]["model"] == str(tiny_model)
     door = stored(out)["door"]
     assert (len(door["times"]), len(door["keyframes"][0])) == (5, 3)
+
+
+def test_a_still_that_began_before_the_window_is_seen(run_eval, tmp_path):
+    (folder := tmp_path / "slides").mkdir()
+    for number, frame in enumerate(tiny.clip(frames=7).frames):
+        Image.fromarray(frame).save(folder / f"{number}.png")
+    (folder / "times.json").write_text('{"times": [0, 5, 7.5, 8, 9, 10, 11]}')
+    run_eval(write_rows(tmp_path / "samples.jsonl", grounding(video="slides", start=2)), "--frames", 3)
+    assert stored(tmp_path / "out")["a"]["times"] == [0, 5, 10]
 
 
 def test_a_video_is_encoded_once_for_all_its_questions(mixed, tmp_path):
