@@ -69,7 +69,7 @@ def test_the_stages_and_the_fine_tune_run_one_after_another(workspace, tmp_path,
 
 @pytest.mark.parametrize("name", ["lora", ROOT / "examples/lora.yaml"])
 def test_the_lora_recipes_need_only_samples(workspace, tmp_path, name):
-    with pytest.raises(ValueError, match="data.train is missing; add it to the recipe, or pass data.train="):
+    with pytest.raises(ValueError, match=r"data.train is missing; add it to the recipe, or pass data.train="):
         shipped(name)
     given = [f"data.train={workspace}/train.jsonl", f"model.name={workspace}/model", f"output={tmp_path}"]
     assert train(name, [*given, "train.steps=2"])["step"] == 2
