@@ -14,7 +14,7 @@ from ._recipe import Leakage, Source
 
 _TRAIN = ("train", "training")
 _OTHER_SPLIT = re.compile(r"(?:val|valid|validate|validation|test|testing)(?:_?\d)?")
-_ID_COLUMNS = ("youtube_id", "video_id", "videoid", "id")
+_ID_COLUMNS = ("youtube_id", "video_id", "id")
 
 _TIMES = r"_\d+(?:\.\d+)?_\d+(?:\.\d+)?"
 _YOUTUBE = r"([a-z0-9_-]{11})"
@@ -124,22 +124,25 @@ def _published_names(name: str, file: Path, split: str) -> Iterator[str]:
     return _names(read_dataset(name, file, split))
 
 
-def _listed_names(path: Path) -> Iterator[str]:
+def _listed_names(path: Path) -> Iterable[str]:
     """The videos of a file of samples, of a table's id column, or of a text with one id, file name or URL a line."""
     if path.suffix.lower() in (".jsonl", ".json"):
         return _names(scan_samples(path, None, stop))
-    lines = dict(read_lines(path))
-    if not lines:
+    names = _id_column(path) if path.suffix.lower() in (".csv", ".tsv") else dict(read_lines(path))
+    if not names:
         raise ValueError(f"{path}: lists no videos")
-    if path.suffix.lower() not in (".csv", ".tsv"):
-        for number, text in lines.items():  # Taken for an id, a whole record would hold nothing out.
-            if re.search(r"[\s,;\"]", text) and not ((_ENDINGS.search(text) and text[-1] != ".") or text.endswith("]")):
-                raise ValueError(f"{path}:{number}: {text!r:.60} is not one id, file name or URL; give one a line")
-        return iter(lines.values())
-    top = [text.lower() for text in islice(lines.values(), _HEADER_WITHIN_LINES)]
-    for column in _ID_COLUMNS:
-        if any(re.search(rf"(?:^|[,;\t|])\W*{column}\W*(?:$|[,;\t|])", line) for line in top):
-            return (row[column] for _, row in read_csv(path, [column]))
+    for line, name in names.items():  # Taken for an id, a whole record or a spreadsheet's error would hold nothing out.
+        is_file_name = name.endswith("]") or (_ENDINGS.search(name) and not name.endswith("."))
+        if re.search(r"[\s,;\"]|^#|^\d[.,]\d+E\+\d+$", name) and not is_file_name:
+            raise ValueError(f"{path}:{line}: {name!r:.60} is not one id, file name or URL; mend or remove it")
+    return names.values()
+
+
+def _id_column(path: Path) -> dict[int, str]:
+    top = [text.lower() for _, text in islice(read_lines(path), _HEADER_WITHIN_LINES)]
+    cells = [cell.strip(' "') for text in top for cell in re.split(r"[,;\t|]", text)]
+    for column in (cell for known in _ID_COLUMNS for cell in cells if _plain(cell) == _plain(known)):
+        return {line: row[column] for line, row in read_csv(path, [column]) if row[column]}
     raise ValueError(f"{path}:1: no header names one of the columns {', '.join(_ID_COLUMNS)}")
 
 

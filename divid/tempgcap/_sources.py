@@ -55,7 +55,7 @@ def _make(prefix: str, name: str, spans: Any, **fields: Any) -> list[Candidate]:
 def _published(dataset: str, path: Path, make: _Make, ledger: Ledger) -> Iterator[Candidate]:
     def drop(error: ValueError) -> None:
         where, _, cause = str(error).partition(": ")
-        ledger.drop(*make(Path(where).name, (), where=where, video=""), "bad_record", cause)
+        ledger.drop(make(Path(where).name, (), where=where, video="")[0], "bad_record", cause)
 
     split = dataset_file(dataset, path, None)[1]
     for sample in read_dataset(dataset, path, on_error=drop):

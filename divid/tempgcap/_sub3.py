@@ -1,6 +1,7 @@
 """Sub3: captioned clips, each stitched with distractors into a video of its own."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -110,7 +111,7 @@ def as_files(
 
 
 def _words(caption: str) -> str:
-    return " ".join(re.findall(r"\w+", caption.casefold()))
+    return " ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", caption).casefold()))
 
 
 def _embed_captions(encoder: "TextEncoder", captions: Sequence[str]) -> list[np.ndarray]:

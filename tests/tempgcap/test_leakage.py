@@ -57,7 +57,7 @@ def test_other_kinds_of_id(tmp_path, listed, same, other):
 
 
 def test_ids_come_from_tables_and_from_samples(tmp_path):
-    (tmp_path / "val.csv").write_text(f'\ufefflabel;"YouTube_ID";time_start\r\nabseiling;{HELD};3\r\n')
+    (tmp_path / "val.csv").write_text(f'\ufeffid;"YouTube ID";time_start\r\nabseiling;{HELD};3\r\n')
     write_rows(tmp_path / "test.jsonl", [{"video": ["first.mp4", "second.mp4"], "query": "q", "spans": [1, 2]}])
     leakage = {"id_lists": [tmp_path / "val.csv", tmp_path / "test.jsonl"]}
     verdicts = [verdict(leakage, video=video) for video in (f"v_{HELD}.mp4", "second.mkv", "abseiling.mp4")]
@@ -68,6 +68,8 @@ def test_ids_come_from_tables_and_from_samples(tmp_path):
     ("name", "text", "message"),
     [
         ("a.csv", "label,name\nx,y\n", "no header names one of the columns"),
+        ("a.csv", "label,youtube_id\n", "lists no videos"),
+        ("a.csv", "label,youtube_id\nrun,#NAME?\n", "a.csv:2: .* is not one id"),
         ("a.txt", "\n\n", "lists no videos"),
         ("a.txt", f"{HELD} 0.0 6.9##a person sits\n", "a.txt:1: .* is not one id"),
     ],
