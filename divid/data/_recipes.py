@@ -148,6 +148,9 @@ class _Parser:
             root = yaml.compose(text.rstrip("\x1a"), yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
             cause = "a tab; indent with spaces" if "'\\t'" in error.problem else error.problem
+            if space := re.search(r":[\xa0\u202f]", text):  # Pasted from a web page; the parser trips further on.
+                line = text.count("\n", 0, space.start())
+                raise ValueError(f"{self._at(line)}: a no-break space follows the colon; type a plain one") from None
             began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
             raise ValueError(f"{self._at(error.problem_mark.line)}: not valid YAML: {cause}{began}") from None
         except yaml.reader.ReaderError as error:

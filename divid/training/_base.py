@@ -63,7 +63,7 @@ class RecipeTrainer(Trainer):
     ) -> None:
         self.settings, self.folder, self.validates = settings, RunFolder(output), validates
         arguments = settings.arguments(output, len(dataset), validates=validates)
-        stand_in = [] if validates else None  # Trainer insists on a data set, which `validate` has no use for.
+        stand_in = () if validates else None  # Trainer insists on a data set, which `validate` has no use for.
         super().__init__(
             model, arguments, data_collator=collate, train_dataset=dataset, eval_dataset=stand_in, **options
         )
@@ -160,7 +160,7 @@ class RecipeTrainer(Trainer):
             figures = {f"eval_{name}": value for name, value in self.validate().items()}
         self.model.train(training)
         self.log(dict(figures))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, figures)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, figures)
         return figures
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -254,7 +254,7 @@ def _share_memory(worker: int) -> None:
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     return {key: value for key, value in flat.items() if not _FREE_KEYS.fullmatch(key)}

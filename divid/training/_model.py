@@ -47,7 +47,7 @@ def load_model(recipe: DividRecipe) -> Converted:
         with warnings.catch_warnings():
             if section.random_weights:  # It does not matter which weights fit.
                 warnings.filterwarnings("ignore", ".*these weights")
-            if section.llm is None:
+            if section.llm is None or section.vision is None:
                 model, processor = load_pretrained(section.name, dtype=recipe.train.dtype, **settings)
             else:
                 model, processor = from_backbones(section.llm, section.vision, dtype=recipe.train.dtype, **settings)
@@ -68,8 +68,8 @@ def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) ->
     for name, weight in model.named_parameters():
         weight.requires_grad_(getattr(tune, part_of(name)))
     if recipe.train.gradient_checkpointing:
-        # transformers renamed this in 5.27.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        renamed = hasattr(model, "activation_checkpointing_enable")  # Newer transformers warn of the old name.
+        (model.activation_checkpointing_enable if renamed else model.gradient_checkpointing_enable)()
     if tune.lora:
         tuned = _with_lora(model, tune)
     if not (learning := [weight for weight in tuned.parameters() if weight.requires_grad]):

@@ -1,7 +1,6 @@
 """A run's folder: its recipe, its checkpoints and its result. Whatever has its final name there is whole."""
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .._files import PARTIAL_PREFIX, StrPath, write_text
+from .._files import PARTIAL_PREFIX, StrPath, _flush, write_text
 from ..data._text import read_json
 from ..data._values import check_version, located
 
@@ -81,8 +80,7 @@ class RunFolder:
 
     def _publish(self, staged: Path) -> None:
         for file in filter(Path.is_file, [staged, *staged.rglob("*")]):
-            with file.open("rb+") as opened:
-                os.fsync(opened.fileno())
+            _flush(file)
         if (target := self.path / staged.name).is_dir():
             shutil.rmtree(target)
         staged.replace(target)

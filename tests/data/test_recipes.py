@@ -107,6 +107,7 @@ BOMB = "free:\n- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" 
         (TEXT.replace("  steps", "\tsteps"), ":5: not valid YAML: a tab"),
         (TEXT + "free: !!python/object/apply:os.getcwd []", ":9: a recipe takes no tags"),
         (TEXT + "free: \x07", ":9: .*control character"),
+        (TEXT.replace("output: ", "output:\xa0"), ":2: a no-break space"),
         (TEXT + "base: r.yaml", "a base of itself"),
         (TEXT + "base: gone.yaml", ":9: base 'gone.yaml' is not a file"),
         ("", ":1: .*is empty"),
@@ -115,7 +116,7 @@ BOMB = "free:\n- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" 
         ("free: &a [*a]", "over the limit"),
         (BOMB, "over the limit"),
     ],
-    ids=range(21),
+    ids=lambda value: value[-30:],
 )
 def test_a_bad_recipe_names_its_line_and_cause(read, text, message):
     with pytest.raises(ValueError, match=rf"r\.yaml.*{message}"):
