@@ -23,6 +23,11 @@ def examine() -> dict[str, Any]:
     checks = [check for device in (torch.device("cpu"), *gpus) for check in _check(device)]
     if not gpus:
         checks.append({"backend": "cuda", "status": "skipped", "reason": "PyTorch sees no GPU"})
+    try:
+        backend = backend_for(gpus[0], torch.bfloat16, 128) if gpus else backend_for("cpu", torch.float32, 128)
+    except ValueError as error:
+        backend = None
+        checks.append({"backend": "DIVID_BACKEND", "status": "failed", "reason": str(error)})
     return {
         "ok": build["load_error"] is None and all(check["status"] != "failed" for check in checks),
         "divid": __version__,
@@ -34,7 +39,7 @@ def examine() -> dict[str, Any]:
             "{} (sm_{}{})".format(torch.cuda.get_device_name(g), *torch.cuda.get_device_capability(g)) for g in gpus
         ],
         "build": build,
-        "backend": backend_for(gpus[0], torch.bfloat16, 128) if gpus else backend_for("cpu", torch.float32, 128),
+        "backend": backend,
         "cache": str(cache_home()),
         "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith("DIVID_")},
         "checks": checks,
@@ -58,7 +63,11 @@ def describe(report: dict[str, Any]) -> str:
     }
     text = [f"{name:14}{value}" for name, value in lines.items() if value]
     for check in report["checks"]:
-        what = f"{check['device']} {check['dtype']}, head_dim {check['head_dim']}" if "dtype" in check else "cuda"
+        what = (
+            f"{check['device']} {check['dtype']}, head_dim {check['head_dim']}"
+            if "dtype" in check
+            else check["backend"]
+        )
         detail = check.get("reason") or f"error {check['error']:.1e} against float64, allowed {check['tolerance']:.0e}"
         text.append(f"{check['status']:14}{what}: {detail}")
     return "\n".join(text)

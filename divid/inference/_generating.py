@@ -54,6 +54,8 @@ def generate(
     inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
     if model.device.type != "meta":  # The masks stay on the host, which reads them.
         inputs["input_ids"] = inputs["input_ids"].to(model.device)
+    if (given := options.pop("generation_config", None)) is not None:
+        options |= {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"}
     options = {"do_sample": False, "pad_token_id": processor._pad_id, **options, "return_dict_in_generate": False}
     options.setdefault("eos_token_id", model.generation_config.eos_token_id or processor._stop_id)
     if stream is not None:

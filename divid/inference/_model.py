@@ -172,6 +172,10 @@ def _device(given: torch.device | str | None) -> torch.device:
         raise ValueError(f"device is {given!r}; give one such as cpu, cuda or cuda:1") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {given!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):  # Each missing back end fails in its own way.
+        raise ValueError(f"device is {given!r}, which this PyTorch cannot use") from None
     return device
 
 

@@ -37,6 +37,7 @@ class Video:
     def __init__(self, owner: "VideoModel", encoded: Encoded) -> None:
         self._owner, self._encoded = owner, encoded
         self._scorer: FrameScorer | None = None
+        self._weights_then = _encoded.weights_state(owner.model)
 
     @property
     def times(self) -> list[float]:
@@ -95,7 +96,7 @@ class Video:
             answers = self.ask_many(prompts, **({"max_new_tokens": _GROUNDING_TOKENS} | generation))
             return [replace(answer, question=query) for answer, query in zip(answers, queries, strict=True)]
         answers = []
-        evidence = self.ask_many(queries, max_new_tokens=1)  # For the keyframes and the gates.
+        evidence = self.ask_many(queries, **(generation | {"max_new_tokens": 1}))  # For the keyframes and the gates.
         for query, answer in track(zip(queries, evidence, strict=True), "Grounding", len(queries)):
             with self._owner._running():
                 self._scorer = self._scorer or FrameScorer(model, processor, self._encoded)
@@ -111,6 +112,8 @@ class Video:
 
     def save(self, path: StrPath) -> None:
         """Write the encoded video to a file for `VideoModel.reopen`."""
+        if _encoded.weights_state(self._owner.model) != self._weights_then:
+            raise ValueError(f"{path}: the model has changed since this video was opened; open it again to save it")
         with self._owner._running(), atomic_file(path) as partial:
             _encoded.write(self._encoded, self._owner._digest(), partial)
 
@@ -161,7 +164,10 @@ class Chat:
             (reply,) = generate(owner.model, processor, cache, self._seen, [new], stream, **options)
         answer = self._video._answer(question, turn.ids, reply, later_turn)
 
-        new.add(reply.tokens + ([] if reply.stopped else processor._safe(processor._format.answer_end)))
+        new.add(
+            reply.tokens
+            + ([] if reply.tokens[-1] == processor._stop_id else processor._safe(processor._format.answer_end))
+        )
         if len(cache.conversations) == 1:  # After a beam search the cache is not the winner's, so the turn runs again.
             used = cache.columns - len(self._seen)
             self._cache, self._seen = cache, self._seen + new.ids[:used]

@@ -69,6 +69,11 @@ def read_batch(
         )
         _check_piece(row, piece, frames)
         pieces.append(piece)
+    if len(used := set().union(*{piece.frames for piece in pieces})) < frames:
+        raise ValueError(
+            f"video_layout uses {len(used)} of the {frames} frames given; do not slice or join the processor's "
+            "outputs, but give it the list of conversations"
+        )
     return pieces
 
 

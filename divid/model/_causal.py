@@ -1,20 +1,38 @@
 """Ordinary causal attention for lead and video rows, from a library and never with a materialised mask."""
 
 import importlib.util
+import warnings
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
 _HALF = (torch.bfloat16, torch.float16)
+
+
+def _flash_attn_works() -> bool:
+    if importlib.util.find_spec("flash_attn") is None or not torch.cuda.is_available():
+        return False
+    try:
+        from flash_attn import flash_attn_varlen_func  # noqa: F401
+    except ImportError as error:  # Usually a build for another release of PyTorch.
+        warnings.warn(f"flash-attn does not load ({error}), so video rows use PyTorch's attention", stacklevel=1)
+        return False
+    return True
+
+
+_HAS_FLASH_ATTN = _flash_attn_works()
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], bounds: Tensor) -> Tensor:
     """Attend within each run of packed [rows, heads, head_dim]. `bounds` is 0 and the running sum of `lengths`."""
-    if _HAS_FLASH_ATTN and q.is_cuda and v.dtype in _HALF:
+    if _HAS_FLASH_ATTN and q.is_cuda and _has_flash_kernel(v):
         return with_flash_attn(q, k, v, lengths, bounds)
     return with_sdpa(q, k, v, lengths)
+
+
+def _has_flash_kernel(v: Tensor) -> bool:
+    return v.dtype in _HALF and torch.cuda.get_device_capability(v.device) >= (8, 0)
 
 
 def with_flash_attn(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], bounds: Tensor) -> Tensor:
@@ -26,7 +44,7 @@ def with_flash_attn(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], b
 
 
 def with_sdpa(q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    if q.is_cuda and v.dtype not in _HALF:  # The one fused kernel for float32 has no grouped heads.
+    if q.is_cuda and not _has_flash_kernel(v):  # SDPA's other fused kernel has no grouped heads.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if min(lengths) == max(lengths):
         return _attend(q, k, v, len(lengths))

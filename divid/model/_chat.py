@@ -1,11 +1,14 @@
 """A tokenizer's chat template as a few pieces of text, and tokenizing in which a user's text stays text."""
 
+import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Self
 
 from jinja2 import TemplateError
+from tokenizers import AddedToken
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
@@ -16,6 +19,9 @@ PLAIN_TEMPLATE = (
 
 # Stand-ins for each message, from Unicode's private area. Real text never goes through the template.
 _SYSTEM, _QUESTION, _ANSWER, _NEXT = "\ue000", "\ue001", "\ue002", "\ue003"
+
+# A template that prints the date would change the lead, and so every encoded video, each day. This is Llama's default.
+_TODAY = date(2024, 7, 26)
 
 
 class Markup(str):
@@ -28,8 +34,13 @@ class SafeTokenizer:
     """Tokenizes a mix of markup and plain text as the whole would be, but finds special tokens only in the markup."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        added = tokenizer.added_tokens_decoder
+        # Some control tokens, such as Qwen's <think>, are not marked as special.
+        unmarked = [t.content for t in added.values() if not t.special and re.fullmatch(r"<.+>", t.content)]
+        self._tokenizer = copy.deepcopy(tokenizer) if unmarked else tokenizer
+        if unmarked:
+            self._tokenizer.add_tokens([AddedToken(text, special=True) for text in unmarked], special_tokens=True)
+        self.special = {t.content: index for index, t in added.items() if t.special or t.content in unmarked}
         longest_first = sorted(self.special, key=len, reverse=True)
         self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._markup: dict[str, list[int]] = {}
@@ -76,16 +87,21 @@ class ChatFormat:
 
     @classmethod
     def of(cls, tokenizer: Any, template: str, safe: SafeTokenizer) -> Self:
+        template = re.sub(
+            r"strftime_now\(\s*(['\"])(.*?)\1\s*\)", lambda call: repr(_TODAY.strftime(call[2])), template
+        )
+
         def render(messages: Iterable[tuple[str, str]], prompt: bool = False) -> str:
-            chat = [{"role": role, "content": content} for role, content in messages]
-            return tokenizer.apply_chat_template(
-                chat, chat_template=template, tokenize=False, add_generation_prompt=prompt, enable_thinking=False
-            )
+            chat = [{"role": r, "content": [{"type": "text", "text": c}] if as_parts else c} for r, c in messages]
+            options = {"tokenize": False, "add_generation_prompt": prompt, "enable_thinking": False}
+            return tokenizer.apply_chat_template(chat, chat_template=template, **options)
 
         turn = [("user", _QUESTION), ("assistant", _ANSWER)]
+        as_parts = False
+        as_parts = _QUESTION not in render(turn[:1])  # Many VLMs' templates read only lists of parts.
         opening, found, asked = render(turn[:1], prompt=True).partition(_QUESTION)
         if not found:
-            raise ValueError("the chat template drops a message whose content is a string; give it one that keeps it")
+            raise ValueError(f"{tokenizer.name_or_path}: its chat template drops the user's text; replace the template")
         before_answer = render(turn).partition(_QUESTION)[2].partition(_ANSWER)[0]
         between = render([*turn, ("user", _NEXT)]).partition(_ANSWER)[2].partition(_NEXT)[0]
         stop = safe.pattern.search(between)

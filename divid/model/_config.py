@@ -73,6 +73,8 @@ class DividConfig(PreTrainedConfig):
     format_version: int = _FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if (kind := kwargs.get("model_type", self.model_type)) != self.model_type:
+            raise ValueError(f"this is a {kind!r} model; convert it with divid.model.from_vlm or from_backbones")
         if self.format_version != _FORMAT_VERSION:
             raise ValueError(f"this model has format version {self.format_version}; upgrade Divid to read it")
         self.text_config = _sub_config(self.text_config, "qwen2")

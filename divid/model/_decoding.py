@@ -43,20 +43,22 @@ class Decoding:
 
     def replay(self, step: Step, tokens: Tensor) -> Tensor:
         """Run `step` from a CUDA graph, which is captured the first time."""
-        if self._graph is None:
-            if not tokens.is_cuda:
-                raise ValueError(f"cuda_graph=True needs the model on a GPU, not on {tokens.device}")
-            inputs, graph, side = tokens.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):  # Warms up the libraries. Writing a step's rows twice changes nothing.
-                step(inputs, self.plan)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
-                self._graph = graph, inputs, step(inputs, self.plan)
-        graph, inputs, logits = self._graph
-        inputs.copy_(tokens)
-        graph.replay()
-        return logits.clone()
+        if not tokens.is_cuda:
+            raise ValueError(f"cuda_graph=True needs the model on a GPU, not on {tokens.device}")
+        with torch.cuda.device(tokens.device):
+            if self._graph is None:
+                inputs, graph, side = tokens.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):  # Warms up the libraries. Writing a step's rows twice changes nothing.
+                    step(inputs, self.plan)
+                torch.cuda.current_stream().wait_stream(side)
+                with torch.cuda.graph(graph, stream=side):
+                    logits = step(inputs, self.plan)
+                self._graph = graph, inputs, logits
+            graph, inputs, logits = self._graph
+            inputs.copy_(tokens)
+            graph.replay()
+            return logits.clone()
 
 
 @torch.compiler.disable

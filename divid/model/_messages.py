@@ -8,6 +8,7 @@ Message = Mapping[str, Any]
 
 _MAX_CHARACTERS = 1_000_000
 _SOURCE_KEYS = ("path", "url", "video", "image")
+_OPTIONS = ("start", "end", "times")
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,14 @@ def _read_content(index: int, content: Any) -> tuple[str, list[Media]]:
     if not isinstance(parts, Sequence) or not all(isinstance(part, Mapping) for part in parts):
         raise TypeError(f"message {index}: content must be text or a list of parts, not {content!r}")
     texts, media = [], []
-    for part in parts:
+    for given in parts:
+        part = {key: value for key, value in given.items() if value is not None}  # Arrow tables fill absent keys so.
         if part.get("type") == "text" and isinstance(part.get("text"), str):
             texts.append(part["text"])
         elif part.get("type") in ("video", "image") and (keys := [key for key in _SOURCE_KEYS if key in part]):
-            media.append(Media(part[keys[0]], {key: part[key] for key in ("start", "end", "times") if key in part}))
+            if unknown := sorted(set(part) - {"type", keys[0], *_OPTIONS}):
+                raise ValueError(f"message {index}: a video has no key {unknown[0]!r}; it takes {', '.join(_OPTIONS)}")
+            media.append(Media(part[keys[0]], {key: part[key] for key in _OPTIONS if key in part}))
         else:
             raise ValueError(
                 f"message {index}: a part of type {part.get('type')!r} has the keys {sorted(part)}; it must be "

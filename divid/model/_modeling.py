@@ -30,6 +30,10 @@ from .variants._routers import ScalarRouter, SoftRouter
 
 # Wrappers such as PEFT pass these along as None or False.
 _UNSUPPORTED = ("inputs_embeds", "position_ids", "output_attentions", "output_hidden_states")
+_FIXED_SETTINGS = (
+    *("num_keyframes", "keyframe_grid", "pixel_shuffle", "pooling", "connector", "video_end_row", "tower_final_norm"),
+    *("framework", "selection", "router", "fusion", "fusion_every", "branch_lora"),
+)
 
 
 class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
@@ -52,6 +56,7 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         self.connector = Connector(config, self.tower.width)
         self.model = Decoder(config)
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self._built_with = {name: getattr(config, name) for name in _FIXED_SETTINGS}
         self.post_init()
 
     @torch.no_grad()
@@ -152,6 +157,9 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
 
     def _features(self, pixel_values: Tensor | None, tower_features: Tensor | None) -> Tensor:
         """Eq. 1: [frames, keyframe_grid ** 2, hidden]."""
+        for name, value in self._built_with.items():
+            if getattr(self.config, name) != value:
+                raise ValueError(f"config.{name} has changed since the model was built; pass it to from_pretrained")
         if pixel_values is not None and tower_features is not None:
             raise ValueError("pass pixel_values or tower_features, not both")
         if tower_features is None:
@@ -159,9 +167,9 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         expected = [self.tower.grid**2, self.tower.width]
         if list(tower_features.shape[1:]) != expected:
             raise ValueError(f"tower_features has shape {list(tower_features.shape)}; each frame must be {expected}")
-        like = next(self.connector.parameters())
+        device = next(self.connector.parameters()).device
         offloaded = hasattr(self.connector, "_hf_hook")  # Then accelerate moves the input.
-        return self.connector(tower_features.to(None if offloaded else like.device, like.dtype, non_blocking=True))
+        return self.connector(tower_features.to(None if offloaded else device, self.dtype, non_blocking=True))
 
     @torch.compiler.disable
     def _prepare(
@@ -196,6 +204,8 @@ class DividForConditionalGeneration(PreTrainedModel, DividGenerationMixin):
         return packed, rows_there, labels_there, (len(pieces), len(columns))
 
     def _decode(self, input_ids: Tensor, cache: DividCache, cuda_graph: bool) -> Tensor:
+        if cuda_graph and len(set(getattr(self, "hf_device_map", {}).values())) > 1:
+            raise ValueError("cuda_graph=True needs the whole model on one GPU")
         decoding = begin_step(self.config, cache)
         tokens = input_ids[:, 0].to(decoding.plan.positions.device)
         logits = decoding.replay(self._step, tokens) if cuda_graph else self._step(tokens, decoding.plan)

@@ -73,12 +73,22 @@ class DividProcessor(ProcessorMixin):
     def model_input_names(self) -> list[str]:
         return ["input_ids", "attention_mask", "voter_mask", "video_layout", "pixel_values"]
 
-    def __call__(self, text: str | Sequence[str], videos: Any = None, **options: Any) -> BatchFeature:
+    def __call__(
+        self, text: str | Sequence[str], videos: Any = None, *, images: Any = None, **options: Any
+    ) -> BatchFeature:
         """Inputs that ask each question of `text`, about one video or about one of the list `videos` each."""
+        if videos is not None and images is not None:
+            raise ValueError("give videos or images; to show both at once, use apply_chat_template")
+        videos = images if videos is None else videos  # An image is a video of one frame.
         questions = [text] if isinstance(text, str) else list(text)
         sources = videos if isinstance(videos, list | tuple) else [videos] * len(questions)
         if len(sources) != len(questions):
             raise ValueError(f"there are {len(questions)} questions and {len(sources)} videos; give one a question")
+        if any(
+            isinstance(q, str) and q.startswith(self._format.opening) and q.endswith(self._format.asked)
+            for q in questions
+        ):
+            raise ValueError("text is a whole prompt, not a question; use apply_chat_template(messages, tokenize=True)")
         conversations = []
         for question, source in zip(questions, sources, strict=True):
             video = [] if source is None else [{"type": "video", "video": source}]

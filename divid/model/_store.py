@@ -56,7 +56,7 @@ class RowStore:
         """Put new rows at `slots`, and return all rows."""
         if name not in self.rows:
             self.rows[name] = (v.new_empty(self.capacity, *k.shape[1:]), v.new_empty(self.capacity, *v.shape[1:]))
-        all_k, all_v = self.rows[name]
+        all_k, all_v = (rows[: self.capacity] for rows in self.rows[name])  # A growth may have been interrupted.
         return all_k.index_copy_(0, slots, k.to(all_k.dtype)), all_v.index_copy_(0, slots, v.to(all_v.dtype))
 
     def copy(self, sources: list[range], targets: list[Block]) -> None:
@@ -74,7 +74,7 @@ class RowStore:
     def _grow(self, capacity: int) -> None:
         def grown(rows: Tensor) -> Tensor:
             larger = rows.new_empty(capacity, *rows.shape[1:])
-            larger[: len(rows)] = rows
+            larger[: self.capacity] = rows[: self.capacity]
             return larger
 
         for name, (k, v) in self.rows.items():  # One layer at a time, so that the video is never held twice.

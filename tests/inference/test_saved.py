@@ -5,6 +5,7 @@ import torch
 
 from divid._disk_cache import cache_home
 from divid.inference import VideoModel
+from divid.inference._encoded import _hash_in_place
 from divid.video._write import write_video
 from tests import tiny
 
@@ -80,3 +81,23 @@ def test_the_cache_keeps_to_its_limit(monkeypatch):
     for seed in range(4):
         owner.open(tiny.clip(seed), cache=True)
     assert 250_000 < sum(entry.stat().st_size for entry in cache_home().rglob("*.entry")) <= 500_000
+
+
+def test_switching_an_adapter_off_counts_as_another_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    model, processor = tiny.build()
+    owner = VideoModel(peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"])), processor)
+    video, digest = owner.open(tiny.clip()), owner._digest()
+    with owner.model.disable_adapter():
+        assert owner._digest() != digest
+        with pytest.raises(ValueError, match="the model has changed"):
+            video.save(tmp_path / "video.divid")
+
+
+def test_the_weights_hash_sees_swaps_and_paired_sign_flips():
+    weight = torch.randn(200_001)
+    swapped, flipped = weight.clone(), weight.clone()
+    swapped[[0, 131_072]] = weight[[131_072, 0]]
+    flipped[[1, 3]] *= -1
+    assert len({_hash_in_place(x) for x in (weight, swapped, flipped, -weight)}) == 4
+    assert _hash_in_place(weight[1:]) == _hash_in_place(weight[1:].clone())

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from divid.inference import VideoModel
 from divid.inference._answer import word_gates
@@ -143,3 +144,25 @@ def test_a_wrong_question_gets_one_clear_error(video):
         video.ask_many("Who?")
     with pytest.raises(ValueError, match="over the model's max_position_embeddings of 8192"):
         video.ask("why " * 3000)
+
+
+def test_the_neutral_question_gets_evenly_spaced_keyframes():
+    model, processor = tiny.build(selection="debiased", num_frames=16, num_keyframes=4)
+    answer = VideoModel(model, processor).open(tiny.clip(frames=16)).ask(processor.prompts.neutral, **SHORT)
+    assert answer.keyframes == [[2, 6, 10, 14]] * 2
+
+
+def test_a_video_survives_a_growth_that_stopped_after_one_layer(video):
+    before, store = video.ask("Who?", **SHORT), video._encoded.cache.store
+    store.rows["0"] = tuple(torch.cat([rows, rows, rows]) for rows in store.rows["0"])
+    assert video.ask("Who?", **SHORT) == before
+    assert video.ask_many(["Who?"] * 64, batch_size=64, **SHORT)[-1].text == before.text
+
+
+def test_options_of_generate_are_used_or_refused(video):
+    torch.manual_seed(0)
+    config = GenerationConfig(do_sample=True, temperature=5.0, max_new_tokens=7)
+    texts = {video.ask("Who?", generation_config=config).text for _ in range(3)}
+    assert [len(text) for text in texts] == [7, 7, 7]
+    with pytest.raises(ValueError, match="start"):
+        video.ground("a cat", start=4)

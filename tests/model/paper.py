@@ -57,7 +57,7 @@ def keyframes(config, index, scores, frames, neutral):
     """Eq. 5 and Table 6."""
     count, k = len(frames), min(config.num_keyframes, len(frames))
     chunks = [[t for t in range(count) if t * k // count == chunk] for chunk in range(k)]
-    if config.selection == "uniform":
+    if config.selection == "uniform" or (config.selection == "debiased" and neutral is None):
         return frames[[int((i + 0.5) * count / k) for i in range(k)]]
     if config.selection == "segment":
         return frames[[max(chunk, key=lambda t: scores[t]) for chunk in chunks]]
@@ -65,8 +65,9 @@ def keyframes(config, index, scores, frames, neutral):
         return torch.stack([sum(scores[t] * frames[t] for t in chunk) / scores[chunk].sum() for chunk in chunks])
     if config.selection == "importance":  # Gumbel's trick
         scores = scores.log() - (-torch.rand(count, generator=torch.Generator().manual_seed(index)).log()).log()
-    if config.selection == "debiased" and neutral is not None:
+    if config.selection == "debiased":
         scores = scores / neutral[index]
+        scores[[int((i + 0.5) * count / k) for i in range(k)]] += 1e-3
     return frames[sorted(scores.topk(k).indices.tolist())]
 
 

@@ -97,6 +97,7 @@ def change(name, function):
         (change("pixel_values", lambda x, _: x[:, :, :8]), r"it must be \[frames, 3, 16, 16\]"),
         (change("tower_features", lambda *_: torch.zeros(6, 16, 16)), "not both"),
         (change("output_attentions", lambda *_: True), "does not take output_attentions"),
+        (change("pixel_values", lambda x, _: torch.cat([x, x])), "uses 6 of the 12 frames given"),
         (change("cache", lambda *_: ()), "cache must be one that Divid returned"),
     ],
 )
@@ -115,6 +116,19 @@ def test_a_sequence_longer_than_the_sliding_window_is_refused_even_while_decodin
     assert generate(model, inputs, room + 1).sequences.shape[1] == 81
     with pytest.raises(ValueError, match="81 tokens is over the model's sliding window of 80"):
         generate(model, inputs, room + 2)
+
+
+def test_a_setting_changed_after_construction_is_refused():
+    model, processor = tiny.build()
+    model.config.selection = "uniform"
+    with pytest.raises(ValueError, match=r"config\.selection has changed"):
+        model(**processor("Who?", tiny.clip()))
+
+
+def test_from_pretrained_refuses_another_kind_of_model(tmp_path):
+    edit_config(folder := tiny.save(tmp_path / "model"), model_type="smolvlm")
+    with pytest.raises(ValueError, match="a 'smolvlm' model; convert it"):
+        DividForConditionalGeneration.from_pretrained(folder)
 
 
 def edit_config(folder, **changes):

@@ -74,6 +74,28 @@ def test_count_tokens_needs_no_pixels(processor):
     assert processor.count_tokens(tiny.chat(None, "Who?", "Ann."), range(6)) == length
 
 
+def test_a_rendered_prompt_is_not_taken_for_a_question(processor):
+    text = processor.apply_chat_template(tiny.chat(tiny.clip(), "Who?"), add_generation_prompt=True)
+    with pytest.raises(ValueError, match="tokenize=True"):
+        processor([text], [tiny.clip()])
+
+
+def test_an_unmarked_control_token_counts_in_the_template_only():
+    tokenizer = tiny.tokenizer(tiny.CHATML + "{% if add_generation_prompt %}</think>{% endif %}")
+    tokenizer.add_tokens(["</think>"])
+    ids = DividProcessor(tokenizer)("Is </think> a tag?")["input_ids"][0].tolist()
+    assert ids.index(tiny.VOCABULARY) == len(ids) - 1
+    assert "Is </think> a tag?" in tokenizer.decode(ids)
+
+
+def test_a_template_may_read_only_parts_and_print_the_date():
+    template = "{{ strftime_now('%Y') }} " + tiny.CHATML.replace(
+        "{{ message['content'] }}", "{% for part in message['content'] %}{{ part['text'] }}{% endfor %}"
+    )
+    text = DividProcessor(tiny.tokenizer(template)).apply_chat_template(tiny.chat(None, "Who?", "Ann."))
+    assert text == "2024 <|im_start|>user\nWho?<|im_end|>\n<|im_start|>assistant\nAnn.<|im_end|>"
+
+
 def test_a_tokenizer_with_no_template_gets_a_plain_one():
     text = DividProcessor(tiny.tokenizer(None)).apply_chat_template(tiny.chat(None, "Who?", "Ann.", "Why?"))
     assert text == "User: Who?\nAssistant: Ann.<|im_end|>\nUser: Why?\n"
@@ -87,6 +109,7 @@ def test_a_tokenizer_with_no_template_gets_a_plain_one():
         ([{"role": "user", "content": [{"type": "audio", "path": "a.wav"}]}], "a part of type 'audio'"),
         (tiny.chat(None, "x" * 1_000_001), "the limit is 1,000,000"),
         (tiny.chat(None, "caf\udce9"), "not valid Unicode at character 3"),
+        ([{"role": "user", "content": [{"type": "video", "path": "a.mp4", "fps": 1}]}], "a video has no key 'fps'"),
         ([], "needs a user message"),
     ],
 )

@@ -67,7 +67,7 @@ class LiteralLayer(DividLayer):
 
         router_logits = self.router(x)  # Eq. 6
         plan.record_gates(self.index, router_logits)
-        gate = router_logits.softmax(-1)[:, 1, None, None]
+        gate = router_logits.softmax(-1)[:, 1, None, None].to(temporal[0].dtype)
         return torch.lerp(torch.cat(temporal), torch.cat(spatial), gate)  # Eq. 7
 
 

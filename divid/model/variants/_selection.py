@@ -69,14 +69,19 @@ def _chunks(scores: Tensor, frames: Tensor, top_k: int) -> Tensor:
     return chunk_of_frame[:, None] == chunk[:, None]
 
 
+def _evenly_spaced(scores: Tensor, frames: Tensor, top_k: int) -> Tensor:
+    """bool like `scores`: the middle frames of min(top_k, frames) equal stretches."""
+    frame, step = (torch.arange(count, device=scores.device) for count in (scores.shape[1], top_k))
+    middles = (2 * step + 1) * frames // (2 * frames.clamp(1, top_k))
+    return (middles[:, :, None] == frame).any(1)
+
+
 @register_selection("uniform")
 class Uniform(Selection):
     """Evenly spaced frames, whatever the question."""
 
     def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
-        frame, step = (torch.arange(count, device=scores.device) for count in (scores.shape[1], self.top_k))
-        middles = (2 * step + 1) * frames // (2 * frames.clamp(1, self.top_k))
-        return (middles[:, :, None] == frame).any(1)
+        return _evenly_spaced(scores, frames, self.top_k)
 
 
 @register_selection("segment")
@@ -134,5 +139,8 @@ class Debiased(Selection):
             plan.neutral_scores[self.layer] = scores[asked:]
         if scores.shape[1]:
             neutral = plan.neutral_scores[self.layer][plan.prefix_of_segment[:asked], : scores.shape[1]]
-            scores = torch.cat([scores[:asked] / neutral.clamp(min=torch.finfo(scores.dtype).tiny), scores[asked:]])
+            ratios = torch.ones_like(scores)
+            ratios[:asked] = scores[:asked] / neutral.clamp(min=torch.finfo(scores.dtype).tiny)
+            # The neutral question itself favours no frame. It gets evenly spaced ones, not the first k.
+            scores = ratios + 1e-3 * _evenly_spaced(scores, plan.frame_ranges[:, 1:], self.top_k)
         return super().forward(scores, features, plan, project)
