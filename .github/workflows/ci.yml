@@ -17,6 +17,8 @@ jobs:
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends git make python3-dev python3-venv
+      - run: >-
+          apt-get update && apt-get install -y --no-install-recommends
+          git make python3-dev python3-venv g++-aarch64-linux-gnu qemu-user
       - uses: actions/checkout@v4
       - run: .ci/run

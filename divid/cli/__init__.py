@@ -1,14 +1,14 @@
 """The `divid` command. Commands hold no logic, and import what they need only when they run."""
 
 import functools
-import importlib
 import os
-import pkgutil
 import sys
 import warnings
 from typing import Annotated
 
 import typer
+
+from . import _ask, _data, _doctor, _eval, _init, _lgmr, _score, _train
 
 __all__ = ["main"]
 
@@ -22,10 +22,8 @@ def _build() -> typer.Typer:
     def divid(local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0) -> None:
         """Ask long videos questions, and find when things happen in them."""
 
-    for module in pkgutil.iter_modules(__path__):
-        command = importlib.import_module(f"{__name__}.{module.name}")
-        if hasattr(command, "register"):
-            command.register(app)
+    for commands in (_ask, _init, _train, _eval, _score, _data, _lgmr, _doctor):
+        commands.register(app)
     return app
 
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ._tempgcap import tempgcap
+
 if TYPE_CHECKING:
     from ..model import DividProcessor
 
@@ -19,6 +21,9 @@ _AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a r
 def register(app: typer.Typer) -> None:
     """Add the commands."""
     app.add_typer(data, name="data")
+
+
+data.command()(tempgcap)
 
 
 @data.command()

@@ -5,10 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ._data import data
 
-
-@data.command()
 def tempgcap(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or `paper` or `small` for ours.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it.")] = None,

@@ -1,5 +1,6 @@
 """Making a Divid model from pretrained parts: a whole VLM, or a language model and a vision tower."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -212,6 +213,7 @@ def _assemble(parts: _Parts, name: StrPath, settings: dict[str, Any], untrained:
     if unused := parts.unused + spare:
         warnings.warn(f"Divid has no use for these weights of the source: {summarise(unused)}", stacklevel=3)
 
+    model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT looks it up when it saves.
     stops = {processor._stop_id, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
     model.generation_config = GenerationConfig(eos_token_id=sorted(stops), pad_token_id=processor._pad_id)
     return model, processor
