@@ -49,7 +49,7 @@ class Asker:
                 return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
             # `open` would sample the clip again, and might drop a still that began before the window.
             frames = pixels_of(clip), clip.times.tolist(), clip.duration
-            video = self.candidate._open_features(*frames, first.start, first.end, system_message(first))
+            video = self.candidate._open_decoded(*frames, first.start, first.end, system_message(first))
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
         return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)

@@ -92,19 +92,17 @@ class VideoModel:
         with self._running():
             return Video(self, _encoded.read(Path(path), self.model, self._digest()))
 
-    def _open_features(
+    def _open_decoded(
         self,
-        tower_features: Tensor,
+        frames: Tensor,
         times: Sequence[float],
         duration: float,
         start: float | None = None,
         end: float | None = None,
         system: str | None = None,
     ) -> Video:
-        """`open`, for a caller who has the tower's output already."""
-        return Video(
-            self, self._encode(tower_features, _timeline(list(map(float, times)), duration, start, end), system)
-        )
+        """`open`, for a caller who has the pixels, or the tower's features, already."""
+        return Video(self, self._encode(frames, _timeline(list(map(float, times)), duration, start, end), system))
 
     def _encode(self, frames: Tensor, timeline: Timeline, system: str | None) -> Encoded:
         """`frames` are pixels, or the tower's features."""

@@ -1,0 +1,94 @@
+version: 1
+output: run
+imports: []
+model:
+  text_config: null
+  vision_config: null
+  num_frames: null
+  num_keyframes: null
+  temporal_grid: null
+  keyframe_grid: null
+  spatial_gate: null
+  writes_timestamps: null
+  frame_token_id: null
+  image_mean: null
+  image_std: null
+  tower_final_norm: null
+  pixel_shuffle: null
+  pooling: null
+  connector: null
+  video_end_row: null
+  framework: null
+  selection: null
+  router: null
+  fusion: null
+  fusion_every: null
+  branch_lora: null
+  tie_word_embeddings: null
+  name: model
+  llm: null
+  vision: null
+  random_weights: false
+  prompts:
+    timestamp: null
+    span: null
+    span_separator: null
+    grounding: null
+    grounding_answer: null
+    captioning: null
+    detailed_captioning: null
+    option: null
+    choice: null
+    evidence: null
+    evidence_answer: null
+    neutral: null
+    frame_question: null
+    frame_yes: null
+    frame_no: null
+tune:
+  tower: false
+  connector: true
+  projectors: true
+  routers: true
+  llm: true
+  lora: 0
+  lora_alpha: null
+  lora_dropout: 0.0
+data:
+  train:
+  - file: samples.jsonl
+    root: null
+    task: null
+    repeat: 1.0
+  validation: null
+  samples_per_video: 8
+  max_length: 8192
+  skip_bad: false
+  cache: false
+  cache_gb: 50.0
+train:
+  epochs: 1.0
+  steps: 4
+  global_batch: 2
+  device_batch: 2
+  learning_rate: 0.01
+  schedule: cosine
+  warmup: 0.03
+  weight_decay: 0.0
+  adam_betas:
+  - 0.9
+  - 0.999
+  adam_epsilon: 1.0e-08
+  max_grad_norm: 1.0
+  seed: 0
+  device: cpu
+  precision: auto
+  gradient_checkpointing: false
+  deepspeed: null
+  workers: 0
+  log_every: 1
+  validate_first: false
+  validate_every: 500
+  save_every: 2
+  keep_checkpoints: 2
+  report_to: []

@@ -1,0 +1,50 @@
+"""Files that version 1 of each format wrote. They are never written again: a change must keep them opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import divid
+from divid import evaluation
+from divid.data import read_predictions
+from divid.training import train
+from tests import tiny
+
+STORED = Path(__file__).parent / "formats" / "v1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def inside_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "v1"))
+
+
+@torch.no_grad()
+def test_a_model_and_its_processor_give_the_same_logits():
+    loaded = divid.load("model", device="cpu")
+    logits = loaded.model(**loaded.processor("What?", tiny.clip(frames=3))).logits
+    assert logits[0, -1, :8].tolist() == pytest.approx(EXPECTED["logits"], abs=1e-4)
+
+
+def test_an_encoded_video_gives_the_same_answer():
+    answer = divid.load("model", device="cpu").reopen("clip.divid").ask("What?", max_new_tokens=4)
+    assert answer.text == EXPECTED["text"]
+    assert answer.scores == pytest.approx(EXPECTED["scores"], abs=1e-5)
+
+
+def test_a_recipe_resumes_its_checkpoint_to_the_same_loss(capsys):
+    assert train("recipe.yaml")["loss"] == pytest.approx(EXPECTED["last_loss"], abs=5e-3)
+    assert "resuming from run/checkpoint-2" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_evaluations_predictions_score_as_they_did():
+    report = evaluation.score(
+        evaluation.load_benchmark("samples.jsonl"), read_predictions("evaluation/predictions.jsonl")
+    )
+    stored = json.loads(Path("evaluation/metrics.json").read_text())
+    assert report.metrics
+    assert report.metrics == {name: stored[name] for name in report.metrics}
