@@ -102,6 +102,7 @@ def _with_lora(model: DividForConditionalGeneration, tune: TuneSection) -> Any:
         target_modules=_LORA_TARGETS,
         modules_to_save=whole,
     )
+    model.name_or_path = None  # Given a name, PEFT asks the hub about it at every checkpoint.
     return peft.get_peft_model(model, config)
 
 

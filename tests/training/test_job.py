@@ -68,7 +68,9 @@ def test_gradient_checkpointing_runs_layers_again_and_changes_nothing(workspace,
 
 
 def test_a_merged_lora_is_the_model_that_was_validated(run, workspace, tmp_path):
-    figures = run("tune={lora: 2, connector: false}", f"data.validation={workspace}/train.jsonl")
+    figures = run("tune={lora: 2, connector: false}", f"data.validation={workspace}/train.jsonl", "train.save_every=2")
+    adapter = json.loads((tmp_path / "out/checkpoint-4/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] is None  # A name would have been looked up on the hub.
     changed = changed_parts(workspace, tmp_path / "out")
     assert "model.layers.0.mlp.up_proj.weight" in changed
     assert all(re.search(r"_proj\.weight|router|keyframe_projector", name) for name in changed)
