@@ -11,6 +11,7 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 PARTIAL_PREFIX = ".partial-"
+_LOCK = ".lock"
 
 
 def _beside(path: Path) -> Path:
@@ -73,6 +74,31 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
             partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def locked_folder(folder: Path, busy: str) -> Iterator[None]:
+    """Hold a folder for this process alone. `busy` is the message if another has it."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise BlockingIOError(f"{folder}: {busy}") from None
+    with held:
+        yield
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what killed writers left in a folder that this process holds."""
+    for leftover in list(folder.rglob(f"{PARTIAL_PREFIX}*")):
+        shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether a folder is absent, or holds nothing but a lock and what killed writers left."""
+    return all(path.name.startswith((_LOCK, PARTIAL_PREFIX)) for path in folder.glob("*"))
 
 
 def write_text(path: StrPath, text: str) -> None:

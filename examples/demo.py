@@ -8,7 +8,7 @@ from clips import demo_clip
 import divid
 
 path, question = [*sys.argv[1:], "", ""][:2]
-question = question or "Describe what happens in this video."
+question = question or "Describe this video in one sentence."
 model = divid.load()
 try:
     video = model.open(path or demo_clip(), frames=None if path else 16, cache=True)  # The clip lasts five seconds.

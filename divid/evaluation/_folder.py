@@ -8,17 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from .._files import PARTIAL_PREFIX, StrPath, write_text
+from .._files import StrPath, clear_leftovers, is_unused, locked_folder, write_text
 from ..data._text import read_json
 from ..data._values import check_version, located
 from ._groups import Group
 from ._results import VideoResults
 
 _VERSION = 1
-_LOCK = ".lock"
 
 
 class OutputFolder:
@@ -38,23 +36,16 @@ class OutputFolder:
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path}: is a file; --out takes a folder")
         # Listed first: a run that has just begun here writes its settings before anything else.
-        used = any(not path.name.startswith((_LOCK, PARTIAL_PREFIX)) for path in self.path.glob("*"))
-        if used and self._recorded() is None:
+        if not is_unused(self.path) and self._recorded() is None:
             raise FileExistsError(f"{self.path}: holds files that no evaluation wrote; choose a new or empty folder")
 
     @contextmanager
     def claim(self, settings: Mapping[str, Any], origin: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for a run. Results in it must come from the same `settings`; `origin` is only noted."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise BlockingIOError(f"{self.path}: another evaluation is writing here; choose another --out") from None
-        with held:
+        with locked_folder(self.path, "another evaluation is writing here; choose another --out"):
             if any(self._videos.glob("[!.]*.json")):  # With no results there is nothing to mix up.
                 self._compare(self._recorded() or {}, json.loads(json.dumps(settings)))
-            for leftover in list(self.path.rglob(f"{PARTIAL_PREFIX}*")):
-                leftover.unlink()
+            clear_leftovers(self.path)
             write_json(self._settings, {"version": _VERSION, "settings": settings, "origin": origin})
             yield
 

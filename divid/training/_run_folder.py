@@ -8,14 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from .._files import PARTIAL_PREFIX, StrPath, _flush, write_text
+from .._files import PARTIAL_PREFIX, StrPath, _flush, clear_leftovers, is_unused, locked_folder, write_text
 from ..data._text import read_json
 from ..data._values import check_version, located
 
 _VERSION = 1
-_LOCK = ".lock"
 _RECORD = "run.json"
 _SIZES = "sizes.json"
 
@@ -48,20 +45,11 @@ class RunFolder:
     @contextmanager
     def claim(self, identity: Mapping[str, Any]) -> Iterator[None]:
         """Hold the folder for the run that `identity` describes. It must be new, or hold that same run."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise BlockingIOError(f"{self.path}: another run is writing here; choose another output") from None
-        try:
+        with locked_folder(self.path, "another run is writing here; choose another output"):
             self._check(json.loads(json.dumps(identity)))
-            for leftover in self.path.glob(f"{PARTIAL_PREFIX}*"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            clear_leftovers(self.path)
             self._write(self._record() | {"identity": identity})
             yield
-        finally:
-            lock.release()
 
     def publish_checkpoint(self, name: str, keep: int) -> None:
         """Move a checkpoint out of `staging`, and only then drop the oldest."""
@@ -87,7 +75,7 @@ class RunFolder:
 
     def _check(self, identity: dict[str, Any]) -> None:
         record = self._record()
-        if not record and any(not path.name.startswith((_LOCK, PARTIAL_PREFIX)) for path in self.path.iterdir()):
+        if not record and not is_unused(self.path):
             raise FileExistsError(f"{self.path}: holds files that no run wrote; choose a new or empty output folder")
         if "result" in record or self.checkpoints():  # With neither, there is nothing to lose.
             for key, now in identity.items():
