@@ -5,7 +5,7 @@ A CPU runs 4 layers of the 1.5B and a few frames and layers of the tower; the 7B
 
 import importlib.util
 import time
-from statistics import fmean
+from statistics import median
 
 import pytest
 import torch
@@ -21,9 +21,9 @@ FEW_LAYERS = 4
 TABLE_5_TFLOP = {"literal": 10.5, "slow_fast": 16.2, "full": 28.2}
 
 
-def schedule(device):
-    """On a CPU a job takes many seconds, which leaves nothing to warm up."""
-    return {"rounds": 5} if device.type == "cuda" else {"rounds": 1, "warm_up": False}
+def schedule(device, cpu_rounds=1):
+    """On a CPU a job takes up to minutes, so no round goes untimed."""
+    return {"rounds": 5} if device.type == "cuda" else {"rounds": cpu_rounds, "warm_up": False}
 
 
 def where(size, layers, device):
@@ -118,11 +118,11 @@ def test_first_token(size, device, race, report, peak_bytes, request):
     def job(name):
         peaks[name] = peak_bytes(lambda: outputs.update({name: first_token(models[name], inputs[name])}))
 
-    first_s = race({name: lambda name=name: job(name) for name in models}, **schedule(device))
+    first_s = race({name: lambda name=name: job(name) for name in models}, **schedule(device, cpu_rounds=3))
     assert all(output.logits.isfinite().all() for output in outputs.values())
     if device.type == "cpu":  # In bfloat16, random weights leave near ties among the frames.
         torch.testing.assert_close(outputs["literal"].logits, outputs["divid"].logits, atol=1e-2, rtol=0)
-    llm_s = {name: first_s[name] + (LAYERS - layers) * fmean(layer_s[name]) for name in models}
+    llm_s = {name: first_s[name] + (LAYERS - layers) * median(layer_s[name]) for name in models}
 
     for name, model in models.items():
 

@@ -43,17 +43,18 @@ def load_model(recipe: DividRecipe) -> Converted:
     set_seed(recipe.train.seed)
     section, settings = recipe.model, recipe.model.settings
     backbones = {name: settings.pop(name, {}) for name in ("text_config", "vision_config")}
+    early = {} if any(backbones.values()) else settings  # Settings must fit the new shape, not the source's.
     try:
         with warnings.catch_warnings():
             if section.random_weights:  # It does not matter which weights fit.
                 warnings.filterwarnings("ignore", ".*these weights")
             if section.llm is None or section.vision is None:
-                model, processor = load_pretrained(section.name, dtype=recipe.train.dtype, **settings)
+                model, processor = load_pretrained(section.name, dtype=recipe.train.dtype, **early)
             else:
-                model, processor = from_backbones(section.llm, section.vision, dtype=recipe.train.dtype, **settings)
+                model, processor = from_backbones(section.llm, section.vision, dtype=recipe.train.dtype, **early)
         if section.random_weights:
             set_seed(recipe.train.seed)
-            model = _afresh(model, backbones)
+            model = _afresh(model, backbones, settings)
     except ValueError as error:
         key = next((key for key in settings if key in str(error)), "name")
         raise ValueError(f"{recipe.where(f'model.{key}')}: {error}") from None
@@ -107,9 +108,9 @@ def _with_lora(model: DividForConditionalGeneration, tune: TuneSection) -> Any:
 
 
 def _afresh(
-    model: DividForConditionalGeneration, backbones: dict[str, dict[str, Any]]
+    model: DividForConditionalGeneration, backbones: dict[str, dict[str, Any]], own: dict[str, Any]
 ) -> DividForConditionalGeneration:
-    settings = model.config.to_dict()
+    settings = model.config.to_dict() | own
     for name, changes in backbones.items():
         if unknown := sorted(set(changes) - set(settings[name])):
             raise ValueError(f"{name} has no {unknown[0]!r}; it has {', '.join(sorted(settings[name]))}")
