@@ -106,6 +106,11 @@ def test_a_run_learns_spans_logs_them_and_ground_reads_them(run, workspace, tmp_
     assert {"train/loss", "train/tokens_per_second", "train/gate/0", "train/gate/1", "eval/mIoU", "eval/R@0.5"} <= tags
 
 
+def test_a_setting_is_checked_against_the_new_shape(run):
+    figures = run("model={random_weights: true, fusion_every: 3, text_config: {num_hidden_layers: 3}}", "train.steps=1")
+    assert [name for name in figures if name.startswith("gate/")] == ["gate/2"]
+
+
 def test_the_logged_gates_are_the_routers(run):
     figures = run("model={random_weights: true, spatial_gate: 0.2, fusion_every: 2}", "train.steps=1")
     assert figures["gate/1"] == figures["gate"] == pytest.approx(0.2)
