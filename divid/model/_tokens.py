@@ -33,7 +33,7 @@ def pad(sequences: Sequence[Tokens], first_frames: Sequence[int], pad_id: int, s
         raise ValueError(f"padding_side is {side!r}; choose left or right")
     length = max(len(sequence.ids) for sequence in sequences)
 
-    def padded(rows: list[list[int]] | list[list[bool]], filler: int) -> Tensor:
+    def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
         table = np.full((len(rows), length), filler, np.int64)
         for line, row in zip(table, rows, strict=True):
             start = length - len(row) if side == "left" else 0

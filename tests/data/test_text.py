@@ -61,7 +61,7 @@ def test_every_cut_of_the_last_row_is_named(file):
         ('{"a":' + "[" * 100_000, r"f:1: nested deeper"),
         ('{}\n{"a": "é"}'.encode("cp1252"), r"f:2: byte 0xe9 is not UTF-8"),
         (b"{}\n{}\n" + bytes(100), r"f:3: a zero byte"),
-        (gzip.compress(b"{}"), r"f: this is a gzip file"),
+        (gzip.compress(b"{}", mtime=0), r"f: this is a gzip file"),
     ],
     ids=lambda value: repr(value)[:30],
 )

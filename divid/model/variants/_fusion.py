@@ -97,8 +97,9 @@ class TwoStreamLayer(DividLayer):
         def fuse(streams: Tensor) -> Tensor:
             router_logits = self.router(temporal_x[plan.video_rows :])
             plan.record_gates(self.index, router_logits)
-            video_rows, *texts = streams.split([video, text, text])
-            return torch.cat([video_rows, torch.lerp(*texts, router_logits.softmax(-1)[:, 1:].to(streams.dtype))])
+            video_rows, temporal_text, spatial_text = streams.split([video, text, text])
+            gate = router_logits.softmax(-1)[:, 1:].to(streams.dtype)
+            return torch.cat([video_rows, torch.lerp(temporal_text, spatial_text, gate)])
 
         hidden = self.feed_forward(fuse(hidden) if self.fuses_after == "attention" else hidden)
         return fuse(hidden) if self.fuses_after == "ffn" else hidden
