@@ -181,9 +181,10 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise ValueError(f"unknown model setting {unknown[0]!r}; the settings are {', '.join(known)}")
 
 
-def _frame_token(processor: DividProcessor) -> int:
-    """A special token, and if possible not one that `generate` takes for padding or for the end."""
-    special, taken = processor._safe.special, (processor._pad_id, processor._stop_id, processor.tokenizer.eos_token_id)
+def _frame_token(processor: DividProcessor, vocabulary: int) -> int:
+    """A special token that has an embedding, and if possible not one that `generate` takes for padding or the end."""
+    special = {text: token for text, token in processor._safe.special.items() if token < vocabulary}
+    taken = (processor._pad_id, processor._stop_id, processor.tokenizer.eos_token_id)
     free = [token for token in special.values() if token not in taken]
     return special.get("<|video_pad|>", max(free, default=processor._pad_id))
 
@@ -195,7 +196,10 @@ def _assemble(parts: _Parts, name: StrPath, settings: dict[str, Any], untrained:
     template = tokenizer.chat_template or (read_settings(name, "chat_template.json") or {}).get("chat_template")
     processor = DividProcessor(tokenizer, chat_template=template, **parts.processor)
     grid = settings.get("keyframe_grid", parts.config["keyframe_grid"])
-    defaults = {"frame_token_id": _frame_token(processor), "temporal_grid": min(DividConfig.temporal_grid, grid)}
+    defaults = {
+        "frame_token_id": _frame_token(processor, parts.config["text_config"].vocab_size),
+        "temporal_grid": min(DividConfig.temporal_grid, grid),
+    }
     config = DividConfig(**(defaults | parts.config | settings))
     processor.match(config)
 
