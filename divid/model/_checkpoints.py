@@ -39,6 +39,8 @@ def model_type(name: StrPath) -> str:
     except OSError as error:
         reason = str(error).strip().splitlines()[0]
         raise FileNotFoundError(f"{name}: no such model folder, and the hub did not give it ({reason})") from None
+    if settings is None and not Path(name).is_dir():
+        raise FileNotFoundError(f"{name}: no such model folder, and the hub gave no config.json under that id")
     if settings is None or "model_type" not in settings:
         raise ValueError(f"{name}: not a model: it has no config.json with a model_type")
     return str(settings["model_type"])
