@@ -45,7 +45,7 @@ def new_environment(folder: Path, torch: str) -> Path:
 def use(programs: Path, requirement: str, work: Path, **environment: str) -> None:
     """Ask with the base install, then train from a shipped recipe with the extra."""
     divid, output = programs / "divid", programs.parent / "trained"
-    run(programs / "pip", "install", f"divid @ {requirement}", cwd=work, **environment)
+    run(programs / "pip", "install", requirement, cwd=work, **environment)
     report = json.loads(run(divid, "doctor", "--json", cwd=work).stdout)
     assert report["backend"] != "torch" and not (environment and report["build"]["cuda"]), report
     run(divid, "ask", "clip.mp4", "Who?", "--model", "model", "--max-new-tokens", 3, "--no-cache", cwd=work)
