@@ -85,7 +85,7 @@ def main() -> None:
         for torch in (options.torch, options.other_torch) if options.other_torch else ():
             programs = new_environment(work / "environment", torch)
             run(programs / "pip", "install", "--no-deps", wheel, cwd=work)
-            run(programs / "pip", "install", "pytest", "numpy", cwd=work)
+            run(programs / "pip", "install", "pytest", "numpy", "ninja", "pybind11", "setuptools>=77", cwd=work)
             tests = run(programs / "pytest", "-q", "tests/ops", cwd=clone)
             print(f"the wheel under {torch}: {tests.stdout.splitlines()[-1]}", flush=True)
             shutil.rmtree(work / "environment")
