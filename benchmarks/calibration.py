@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 
 import divid
-from divid.index import Matcher
-from divid.inference.encoded import encode, yes_against_no
+from divid.inference.encoded.encoding import encode
+from divid.inference.encoded.verdict import yes_against_no
+from divid.searching.encoder import Matcher
 from divid.video import Clip, read_frames
 
 LABELS = json.loads(Path(__file__).with_suffix(".json").read_text())

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from divid import bench
-from divid.storage import write_json
+from divid.bench.setting import Setting
+from divid.bench.tables import markdown
+from divid.bench.timing import race, wall_clock
+from divid.storage.files import write_json
 
 TABLES = pytest.StashKey[dict[str, dict]]()
 SMALL = {"heads": 2, "kv_heads": 1, "head_dim": 64, "frames": 4, "vocabulary": 512}
@@ -26,7 +28,7 @@ def small(pytestconfig):
 @pytest.fixture(scope="session")
 def setting(small):
     """The paper's, on the GPU if there is one."""
-    return bench.Setting.of(**(SMALL if small else {}))
+    return Setting.of(**(SMALL if small else {}))
 
 
 @pytest.fixture(scope="session")
@@ -36,11 +38,11 @@ def device(setting):
 
 @pytest.fixture
 def race(device):
-    """`bench.race`, by default on the wall clock. Without `warm_up` there are exactly `rounds` rounds."""
+    """`race`, by default on the wall clock. Without `warm_up` there are exactly `rounds` rounds."""
 
     def race(jobs, clock=None, seconds=1.0, rounds=3, warm_up=True):
-        clock = clock or bench.wall_clock(device)
-        return bench.race(jobs, clock, seconds=seconds * warm_up, rounds=rounds, warm_up=warm_up)
+        clock = clock or wall_clock(device)
+        return race(jobs, clock, seconds=seconds * warm_up, rounds=rounds, warm_up=warm_up)
 
     return race
 
@@ -61,4 +63,4 @@ def report(pytestconfig, setting):
 
 def pytest_terminal_summary(terminalreporter, config):
     for title, table in config.stash.get(TABLES, {}).items():
-        terminalreporter.write_line(f"\n### {title}\n\n{bench.markdown(table['rows'])}")
+        terminalreporter.write_line(f"\n### {title}\n\n{markdown(table['rows'])}")

@@ -23,9 +23,11 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import divid
-from divid.comparing import FeatureMemory, with_sign
-from divid.model.loading import DEFAULT_MODEL, VERSION_1_SETTINGS
-from divid.model.processing import Script
+from divid.evaluation.compare.cases import with_sign
+from divid.evaluation.compare.feature_cache import FeatureMemory
+from divid.model.loading.folders import DEFAULT_MODEL
+from divid.model.loading.version_1 import VERSION_1_SETTINGS
+from divid.model.processing.script import Script
 from divid.video import read_frames
 
 FRAMES, SIDE, SIGN_TOKENS, DESCRIPTION_TOKENS = 32, 512, 16, 40

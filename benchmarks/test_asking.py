@@ -10,10 +10,12 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from divid import DividConfig, DividProcessor, bench
+from divid import DividConfig, DividProcessor
+from divid.bench.models import LAYERS, TOWER_LAYERS, build, config_of
+from divid.bench.timing import wall_clock
 from divid.inference import VideoModel
-from divid.model.generation import _graphs
-from divid.model.loading._conversion import _untrained_settings
+from divid.model.generation import graphs as _graphs
+from divid.model.loading.conversion import _untrained_settings
 from tests import tiny
 from tests.model.test_graphs import record
 
@@ -40,11 +42,11 @@ def load(name, setting, small):
     if MODELS[name] is None:
         config = default_model(small)
     else:
-        depths = (2, 0) if small else (bench.LAYERS, bench.TOWER_LAYERS)
+        depths = (2, 0) if small else (LAYERS, TOWER_LAYERS)
         tower = {"vision_config": tiny.vision_config(image_size=32)} if small else {}
-        config = bench.config_of(setting, *depths, frame_token_id=3, **tower, **MODELS[name])
+        config = config_of(setting, *depths, frame_token_id=3, **tower, **MODELS[name])
     processor = DividProcessor(tiny.tokenizer(), prompts={"timestamp": "{time:.1f}s"}).match(config)
-    model = bench.build(config, setting)
+    model = build(config, setting)
     model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)
     return VideoModel(model, processor)
 
@@ -71,7 +73,7 @@ def test_asking(name, setting, small, report, monkeypatch):
     captures, capture = [], _graphs.capture if setting.on_gpu else record
     monkeypatch.setattr(_graphs, "on_gpu", lambda model: True)
     monkeypatch.setattr(_graphs, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
-    model, clock, tokens = load(name, setting, small), bench.wall_clock(setting.device), 3 if small else 64
+    model, clock, tokens = load(name, setting, small), wall_clock(setting.device), 3 if small else 64
     count, side = model.processor.num_frames, model.processor.frame_size
     clips, videos = np.random.default_rng(0).integers(0, 256, (2, count, side, side, 3), np.uint8), []
 

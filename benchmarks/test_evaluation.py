@@ -11,7 +11,7 @@ from divid import DividConfig, DividForConditionalGeneration, DividProcessor
 from divid.data import Sample, write_samples
 from divid.evaluation import evaluate, load_benchmark
 from divid.inference import VideoModel
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests import tiny
 
 VIDEOS, QUESTIONS, FRAMES, SIDE, ANSWER_TOKENS = 2, 8, 16, 128, 12

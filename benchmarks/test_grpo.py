@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from divid import bench
-from divid.video._write import write_video
+from divid.bench.timing import model_clock
+from divid.video.write import write_video
 from tests import tiny
 
 trl = pytest.importorskip("trl", reason="needs the trl extra")
@@ -16,7 +16,7 @@ from datasets import Dataset  # noqa: E402
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor  # noqa: E402
 from divid.training.trl import GRPOTrainer  # noqa: E402
-from divid.training.trl._prompts import Prompt  # noqa: E402
+from divid.training.trl.prompts import Prompt  # noqa: E402
 
 COMPLETIONS = 8
 NEW_TOKENS = 20
@@ -73,7 +73,7 @@ def test_a_step_of_grpo(device, race, report, small, tmp_path, name, settings):
         norms.setdefault(job, trainers[job].state.log_history[0]["grad_norm"])
 
     jobs = {job: lambda job=job: step(job) for job in trainers}
-    best = race(jobs, clock=bench.model_clock(device), rounds=2, warm_up=not on_cpu)
+    best = race(jobs, clock=model_clock(device), rounds=2, warm_up=not on_cpu)
     row = {"model": name, "frames": frames, "repeated (s)": best["repeated"], "shared (s)": best["shared"]}
     row["speed-up"] = best["repeated"] / best["shared"]
     report(f"A step of GRPO with {COMPLETIONS} completions of {NEW_TOKENS} tokens, and a reference", row)

@@ -10,8 +10,10 @@ from functools import partial
 import pytest
 import torch
 
-from divid import bench
-from divid.bench import LAYERS, MODELS, TOWER_LAYERS, first_token
+from divid.bench.llm import MODELS, answering, first_token
+from divid.bench.models import LAYERS, TOWER_LAYERS, build, build_all, config_of, inputs_for, question_for
+from divid.bench.setting import Setting
+from divid.bench.timing import model_clock, time_inside
 from divid.model.counting import count_flops
 from tests import tiny
 from tests.model import launches
@@ -40,10 +42,10 @@ def size(request, setting):
 
 def count_questions(model):
     """The FLOPs of a further question on the encoded video, and of the same again, with the logits of both."""
-    inputs, logits = bench.inputs_for(model), []
+    inputs, logits = inputs_for(model), []
     video = model.encode_video(**inputs)
     with model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output)):
-        asked = [count_flops(model, **bench.question_for(model), cache=video.fork(), logits_to_keep=1) for _ in "ab"]
+        asked = [count_flops(model, **question_for(model), cache=video.fork(), logits_to_keep=1) for _ in "ab"]
     return [flops.total for flops in asked], logits
 
 
@@ -52,12 +54,12 @@ def test_counted_flops(report):
     """On the meta device, which projects every frame at the first further question, as a GPU does."""
     for name, kind in MODELS.items():
         model = counted("1.5B", framework=kind)
-        inputs = bench.inputs_for(model)
+        inputs = inputs_for(model)
         first, ((every_frame, seen), _) = count_flops(model, **inputs, logits_to_keep=1), count_questions(model)
         large = counted("7B", framework=kind)
         row = {"model": name, "rows": inputs["input_ids"].shape[1], "first token": first.total / 1e12}
         row |= {"of which attention": first.attention / 1e12}
-        row |= {"7B, first token": count_flops(large, **bench.inputs_for(large), logits_to_keep=1).total / 1e12}
+        row |= {"7B, first token": count_flops(large, **inputs_for(large), logits_to_keep=1).total / 1e12}
         if kind in TABLE_5_TFLOP:
             row["linear layers, head on every row"] = count_flops(model, **inputs).linear / 1e12
             row["the paper's Table 5"] = TABLE_5_TFLOP[kind]
@@ -74,36 +76,36 @@ def test_counted_flops(report):
 
 
 def counted(size, **changes):
-    setting = bench.Setting(device=torch.device("meta"), dtype=torch.float32, **SIZES[size])
-    return bench.build(bench.config_of(setting, **changes), setting)
+    setting = Setting(device=torch.device("meta"), dtype=torch.float32, **SIZES[size])
+    return build(config_of(setting, **changes), setting)
 
 
 @pytest.mark.filterwarnings("ignore:.*back end")
 def test_counted_flops_are_those_of_a_real_run_with_fresh_logits():
     """A narrow model, with the paper's frames and keyframes."""
-    real = bench.Setting.of("cpu", heads=2, kv_heads=1, head_dim=64, vocabulary=512)
+    real = Setting.of("cpu", heads=2, kv_heads=1, head_dim=64, vocabulary=512)
     meta = replace(real, device=torch.device("meta"))
-    model = bench.build(bench.config_of(real, 3), real)
-    kept, not_kept = (bench.build(bench.config_of(meta, 3, keyframe_memory_mb=mb), meta) for mb in (1024, 0))
+    model = build(config_of(real, 3), real)
+    kept, not_kept = (build(config_of(meta, 3, keyframe_memory_mb=mb), meta) for mb in (1024, 0))
     flops, logits = count_questions(model)
     assert flops == [count_questions(not_kept)[0][0], count_questions(kept)[0][1]]
-    fresh = first_token(model, bench.inputs_for(model)).logits[0]
+    fresh = first_token(model, inputs_for(model)).logits[0]
     torch.testing.assert_close(logits, [fresh, fresh], atol=1e-5, rtol=0)
 
 
 def test_counted_launches(report):
     """A narrow model launches what a wide one does. It is in bfloat16, as on a GPU, so that casts count."""
-    setting = bench.Setting.of("cpu", "bfloat16", heads=2, kv_heads=1, head_dim=64, vocabulary=512)
+    setting = Setting.of("cpu", "bfloat16", heads=2, kv_heads=1, head_dim=64, vocabulary=512)
     for name in ("Divid", "Full"):
-        models = [bench.build(bench.config_of(setting, n, framework=MODELS[name]), setting) for n in (2, LAYERS)]
-        (_, shallow), (first, step) = (launches.of_answering(model, bench.inputs_for(model)) for model in models)
+        models = [build(config_of(setting, n, framework=MODELS[name]), setting) for n in (2, LAYERS)]
+        (_, shallow), (first, step) = (launches.of_answering(model, inputs_for(model)) for model in models)
         row = {"model": name, "first token": first.total(), "step of decoding": step.total()}
         row["each layer of a step"] = (step - shallow).total() // (LAYERS - 2)
         report("Counted launches", row)
 
 
 def test_first_token(size, setting, report):
-    for row in bench.answering(replace(setting, **SIZES[size]), rounds=3 if setting.on_gpu else 2):
+    for row in answering(replace(setting, **SIZES[size]), rounds=3 if setting.on_gpu else 2):
         report(f"The {size} LLM alone", row)
 
 
@@ -115,7 +117,7 @@ def decoding_seconds(request, frames):
     from divid.video import read_frames
 
     path = three_minutes(request.config)
-    return bench.model_clock(torch.device("cpu"))(lambda: read_frames(path, frames, size=(224, 224)))
+    return model_clock(torch.device("cpu"))(lambda: read_frames(path, frames, size=(224, 224)))
 
 
 def test_whole_wait(setting, small, report, request):
@@ -123,12 +125,12 @@ def test_whole_wait(setting, small, report, request):
     layers, tower_layers = (LAYERS, TOWER_LAYERS) if setting.on_gpu else (FEW_LAYERS, 1)
     tower = {"vision_config": tiny.vision_config("blip_2_vision_model", image_size=64)} if small else {}
     configs = {
-        name: bench.config_of(setting, layers, tower_layers, **tower, **changes)
+        name: config_of(setting, layers, tower_layers, **tower, **changes)
         for name, (changes, _) in WAITS.items()
         if not (setting.on_gpu and "int8_tower" in changes)
     }
-    models, clock = bench.build_all(configs, setting), bench.model_clock(setting.device)
-    inputs = {name: bench.inputs_for(model, pixels=True) for name, model in models.items()}
+    models, clock = build_all(configs, setting), model_clock(setting.device)
+    inputs = {name: inputs_for(model, pixels=True) for name, model in models.items()}
     with torch.no_grad():
         for name, model in models.items():  # An int8 tower is quantised once, at its first use.
             model.tower(inputs[name]["pixel_values"][:1])
@@ -137,8 +139,8 @@ def test_whole_wait(setting, small, report, request):
         """The seconds at full depth, and on a CPU those of them in the tower's layers."""
         model, outputs = models[name], []
         with (
-            bench.time_inside([model.tower.vision.encoder]) as in_tower,
-            bench.time_inside([model.model.layers[0]]) as in_layer,
+            time_inside([model.tower.vision.encoder]) as in_tower,
+            time_inside([model.model.layers[0]]) as in_layer,
         ):
             seconds = clock(lambda: outputs.append(first_token(model, inputs[name])))
         assert outputs[0].logits.isfinite().all()
@@ -178,10 +180,10 @@ def saved_for_backward(model, run):
 def test_training_step(size, setting, device, race, report):
     """Forward, backward and AdamW on few layers, so that Full fits one card with no checkpointing."""
     setting, layers = replace(setting, **SIZES[size]), 4 if setting.on_gpu else FEW_LAYERS
-    configs = {name: bench.config_of(setting, layers, framework=kind) for name, kind in MODELS.items()}
-    models = bench.build_all(configs, setting)
+    configs = {name: config_of(setting, layers, framework=kind) for name, kind in MODELS.items()}
+    models = build_all(configs, setting)
     models["Divid"].tower.requires_grad_(False)
-    inputs = {name: bench.inputs_for(model, answered=True) for name, model in models.items()}
+    inputs = {name: inputs_for(model, answered=True) for name, model in models.items()}
     weights = [weight for weight in models["Divid"].parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=0, fused=True)
     for weight in weights:  # So that no job pays for the optimizer's state.
@@ -198,7 +200,7 @@ def test_training_step(size, setting, device, race, report):
         losses[name] = loss.item()
 
     schedule = {"rounds": 5} if setting.on_gpu else {"rounds": 1, "warm_up": False}
-    step_s = race({name: partial(step, name) for name in models}, clock=bench.model_clock(device), **schedule)
+    step_s = race({name: partial(step, name) for name in models}, clock=model_clock(device), **schedule)
     assert losses["Divid as written"] == pytest.approx(losses["Divid"], rel=1e-2)
     for name in models:
         row = {"model": name, "layers": layers, "step (s)": step_s[name]}

@@ -6,10 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from divid import bench
-from divid.bench import STEPS, Divid, assert_agree, case_for, run_step, whole_step
+from divid.bench.operators import STEPS, Divid, assert_agree, compare, run_step, whole_step
+from divid.bench.rivals import Sdpa
+from divid.bench.shapes import case_for, videos_of
+from divid.bench.timing import kernel_clock, peak_bytes
 
-SHAPES = list(bench.videos_of())
+SHAPES = list(videos_of())
 HEADS = {
     "12-2-128": {},
     "28-4-128": {"heads": 28, "kv_heads": 4},
@@ -20,7 +22,7 @@ HEADS = {
 @pytest.fixture
 def compare(small, pytestconfig):
     untimed = small or pytestconfig.getoption("untimed")
-    return partial(bench.compare, **({"seconds": 0, "rounds": 1} if untimed else {"seconds": 0.5}))
+    return partial(compare, **({"seconds": 0, "rounds": 1} if untimed else {"seconds": 0.5}))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -46,7 +48,7 @@ def test_bfloat16_on_the_cpu(shape, setting, race, report):
     cases = {"bfloat16": wide.to(dtype=torch.bfloat16), "float32": wide}
     jobs = {name: partial(run_step, whole_step(shape), Divid(case), case) for name, case in cases.items()}
     assert_agree(jobs["bfloat16"](), [x[x != -torch.inf] for x in jobs["float32"]()], torch.bfloat16)
-    seconds = race(jobs, clock=bench.kernel_clock(setting.device))
+    seconds = race(jobs, clock=kernel_clock(setting.device))
     row = {f"{name} (ms)": taken * 1e3 for name, taken in seconds.items()}
     report("bfloat16 beside float32", {"shape": shape, **row, "ratio": seconds["bfloat16"] / seconds["float32"]})
 
@@ -55,7 +57,7 @@ def test_bfloat16_on_the_cpu(shape, setting, race, report):
 def test_ten_times_the_frames(step, setting, device, race, report):
     cases = [case_for(shape, setting) for shape in ("long", "prompt")]
     long, short = (partial(run_step, step, Divid(case), case) for case in cases)
-    assert_agree(long(), run_step(step, bench.Sdpa(cases[0]), cases[0]), setting.dtype)
-    seconds = race({"long": long, "short": short}, clock=bench.kernel_clock(device))
-    memory = bench.peak_bytes(long, device) / bench.peak_bytes(short, device)
+    assert_agree(long(), run_step(step, Sdpa(cases[0]), cases[0]), setting.dtype)
+    seconds = race({"long": long, "short": short}, clock=kernel_clock(device))
+    memory = peak_bytes(long, device) / peak_bytes(short, device)
     report("Ten times the frames", {"step": step, "time": seconds["long"] / seconds["short"], "memory": memory})

@@ -42,7 +42,7 @@ def own_mb():
 
 def start(folder, rows):
     """All that a rank does before its first step, but for the trainer, whose cost does not depend on the rows."""
-    from divid.training.engine._batches import Batches
+    from divid.training.batches import Batches
     from divid.training.job import Job
 
     job = Job(folder / "recipe.yaml", [f"data.train={folder / rows}"])

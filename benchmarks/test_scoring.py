@@ -9,7 +9,7 @@ import time
 import pytest
 
 from divid import parse_spans
-from divid.evaluation._answers import parse_choice
+from divid.evaluation.answers import parse_choice
 
 QUERIES, VIDEOS = 3720, 1334  # The size of Charades-STA's test split.
 

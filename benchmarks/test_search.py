@@ -10,8 +10,10 @@ import sys
 import pytest
 import torch
 
-from divid import bench
-from divid.index import Index, Matcher, passages
+from divid.bench.timing import model_clock
+from divid.searching.encoder import Matcher
+from divid.searching.index import Index
+from divid.searching.passages import passages
 from tests.video.clips import encode, steady
 from tests.video.test_memory import repeat
 
@@ -38,7 +40,7 @@ def test_ten_hours_need_the_memory_of_one_and_a_further_query_under_a_second(
             assert len(profile.logits) == 1800 * hours
             return next(passages(profile))
 
-        seconds = race({"shortlist": shortlist}, bench.model_clock(torch.device("cpu")))["shortlist"]
+        seconds = race({"shortlist": shortlist}, model_clock(torch.device("cpu")))["shortlist"]
         rows.append({"hours": hours, "indexing's peak (MB)": peak_kib * 1.024e-3, "a further shortlist (s)": seconds})
         report("Search by length", rows[-1])
     assert rows[1]["a further shortlist (s)"] < 1

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 from divid.data import write_samples
-from divid.tempgcap import _sub3
-from divid.tempgcap._candidates import Candidate, Ledger
-from divid.tempgcap._models import ModelSpec
-from divid.tempgcap._recipe import Sub3
-from divid.tempgcap._runner import Runner, Step
+from divid.tempgcap import sub3 as _sub3
+from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap.models import ModelSpec
+from divid.tempgcap.recipe import Sub3
+from divid.tempgcap.runner import Runner, Step
 
 PAPER_CLIPS = 318_000
 WIDTH = 768  # Of BERT-base and of ViT-base.

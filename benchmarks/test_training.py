@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from divid.data import Sample, to_messages, write_samples
-from divid.model.loading import load_pretrained
-from divid.model.processing import Script, pad
-from divid.training.job import DividTrainer, Job
-from divid.video._write import write_video
+from divid.model.loading.folders import load_pretrained
+from divid.model.processing.script import Script
+from divid.model.processing.tokens import pad
+from divid.training.job import Job
+from divid.training.run import trainer_for as DividTrainer
+from divid.video.write import write_video
 
 pytest.importorskip("peft", reason="needs the train extra")
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from divid.storage import atomic_file
-from divid.video import _video, read_frames
+from divid.storage.files import atomic_file
+from divid.video import read_frames
+from divid.video import video_file as _video
 
 FPS, SECONDS, HEIGHT, WIDTH, COUNT = 30, 180, 720, 1280, 128
 GOP = 250  # x264's default.

@@ -1,15 +1,6 @@
 """Divid: a video LLM that answers questions about long videos and says when things happen."""
 
-from typing import TYPE_CHECKING
-
-from ._lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from .data import parse_spans
-    from .inference import load
-    from .model import DividConfig, DividForConditionalGeneration, DividProcessor
-    from .searching import search
+import lazy_loader
 
 __version__ = "0.1.0"
-__all__ = ["DividConfig", "DividForConditionalGeneration", "DividProcessor", "load", "parse_spans", "search"]
-__getattr__ = lazy_exports(__name__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

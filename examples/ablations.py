@@ -61,8 +61,8 @@ def run(name: str, seed: int, samples: Path) -> None:
     from divid.data import to_messages
     from divid.evaluation import evaluate, load_benchmark
     from divid.model.counting import count_flops
-    from divid.model.loading import load_pretrained
-    from divid.storage import write_text
+    from divid.model.loading.folders import load_pretrained
+    from divid.storage.files import write_text
     from divid.training import train
 
     folder, setting = OUTPUT / "models" / result_file(name, seed).stem, VARIANTS[name][1]
@@ -86,7 +86,7 @@ def quiet_worker() -> None:
     log = os.open(OUTPUT / "training.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
-    import divid.training.job._job  # noqa: F401 (so that no run's time holds the imports)
+    import divid.training.job  # noqa: F401 (so that no run's time holds the imports)
 
 
 def results(name: str, key: str) -> list[float]:

@@ -11,7 +11,7 @@ import numpy as np
 from synthetic import GRID, PATCH, write_model
 
 from divid.data import Sample, write_samples
-from divid.video.toolkit import write_video
+from divid.video.write import write_video
 
 FRAMES = 24  # one a second
 VIDEOS = {"train": 3000, "test": 200}

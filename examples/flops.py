@@ -4,7 +4,9 @@ import warnings
 
 import torch
 
-from divid import bench
+from divid.bench.models import build, config_of, inputs_for
+from divid.bench.setting import Setting
+from divid.bench.tables import markdown
 from divid.model.counting import count_flops
 
 # Each method's TFLOP in the paper, and budgets: the default, and the one whose count comes nearest to the paper's.
@@ -19,16 +21,16 @@ TABLE_16 = {
 
 def main():
     warnings.filterwarnings("ignore", ".*back end")
-    setting, rows = bench.Setting(device=torch.device("meta"), dtype=torch.float32), []
+    setting, rows = Setting(device=torch.device("meta"), dtype=torch.float32), []
     for framework, (paper, budgets) in TABLE_16.items():
         for budget in budgets:
-            model = bench.build(bench.config_of(setting, framework=framework, budget=budget), setting)
-            inputs = bench.inputs_for(model)
+            model = build(config_of(setting, framework=framework, budget=budget), setting)
+            inputs = inputs_for(model)
             row = {"framework": framework, "budget": budget, "rows": inputs["input_ids"].shape[1]}
             row["first token"] = count_flops(model, **inputs, logits_to_keep=1).total / 1e12
             row["linear layers, head on every row"] = count_flops(model, **inputs).linear / 1e12
             rows.append(row | {"Table 16": paper})
-    print(bench.markdown(rows))
+    print(markdown(rows))
 
 
 if __name__ == "__main__":

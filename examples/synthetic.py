@@ -13,7 +13,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor
 from divid.data import Sample, write_samples
-from divid.video.toolkit import write_video
+from divid.video.write import write_video
 
 FRAMES = 16  # one a second
 GRID = 2  # a frame is GRID x GRID patches, and the square fills one

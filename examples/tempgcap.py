@@ -12,7 +12,7 @@ from pathlib import Path
 
 from clips import NAMES, demo_clip
 
-from divid.video.toolkit import save_video
+from divid.video.write import save_video
 
 INPUT = Path("runs/tempgcap/input")
 

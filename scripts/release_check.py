@@ -18,7 +18,7 @@ FIXTURES = """
 import sys
 from pathlib import Path
 from divid.data import Sample, write_samples
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests import tiny
 
 folder = Path(sys.argv[1])

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from benchmarks import publish
-from divid import bench
-from divid.bench import _operators
-from divid.bench._timing import undisturbed
+from divid.bench import operators as _operators
+from divid.bench.llm import MODELS
+from divid.bench.operators import Divid, compare
+from divid.bench.setting import Setting
+from divid.bench.shapes import videos_of
+from divid.bench.timing import undisturbed
 from tests.data.command import run
 
 SMALL = ("--heads", 2, "--kv-heads", 1, "--head-dim", 16, "--frames", 3, "--device", "cpu")
@@ -23,7 +26,7 @@ def small_yardstick(monkeypatch):
 
 def test_json_is_one_object_a_line_for_the_users_own_sizes(capsys):
     rows = [json.loads(line) for line in run(capsys, "bench", *SMALL, "--json").out.splitlines()]
-    assert [row.get("shape") or row["model"] for row in rows] == [*bench.videos_of(), *bench.MODELS]
+    assert [row.get("shape") or row["model"] for row in rows] == [*videos_of(), *MODELS]
     for row in rows:
         assert [row["setting"][name] for name in ("heads", "kv_heads", "head_dim", "frames")] == [2, 1, 16, 3]
         if row["table"] == "kernels":
@@ -56,10 +59,10 @@ def test_what_cannot_be_timed_is_refused_at_once(capsys, option, value, cause):
 @pytest.mark.parametrize("fault", [1.01, torch.nan])
 @pytest.mark.parametrize("operator", ["frame_scores", "select_keyframes", "dual_attention"])
 def test_a_wrong_result_is_never_timed(monkeypatch, operator, fault):
-    right = getattr(bench.Divid, operator)
-    monkeypatch.setattr(bench.Divid, operator, lambda *arguments: right(*arguments) * fault)
+    right = getattr(Divid, operator)
+    monkeypatch.setattr(Divid, operator, lambda *arguments: right(*arguments) * fault)
     with pytest.raises(ArithmeticError, match="the results differ"):
-        bench.compare("layer", "prompt", bench.Setting.of("cpu", heads=2, head_dim=16, frames=3))
+        compare("layer", "prompt", Setting.of("cpu", heads=2, head_dim=16, frames=3))
 
 
 def test_a_core_that_is_taken_from_several_threads_gets_a_warning():

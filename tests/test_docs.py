@@ -9,9 +9,9 @@ import typer
 
 from divid import cli
 from divid.data import Sample, write_samples
-from divid.index import _encoder
-from divid.model.loading import _folders
-from divid.video._write import write_video
+from divid.model.loading import folders as _folders
+from divid.searching import encoder as _encoder
+from divid.video.write import write_video
 from tests import tiny
 from tests.searching import colours
 

@@ -13,7 +13,7 @@ def python(code):
     [
         "import divid; divid.parse_spans('1 to 2 s')",
         "import divid.video, divid.data, divid.evaluation, divid.plots, divid.storage, divid.hub, divid.searching",
-        "import divid.lmms",
+        "import divid.evaluation.lmms",
         "import divid.cli; divid.cli._build()(['--help'], standalone_mode=False)",
     ],
 )
@@ -28,7 +28,7 @@ def test_the_model_runs_without_pyav_and_pydantic():
 
 
 def test_a_missing_extra_gives_the_command_to_run(monkeypatch):
-    from divid.plots.drawing._figure import check_figure_path
+    from divid.plots.figure import check_figure_path
 
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match=r'plotting needs matplotlib.*pip install "\.\[plots\]"'):

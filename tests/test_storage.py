@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from divid.storage import DiskCache, RunFolder, atomic_folder, write_rows, write_text
+from divid.storage.disk_cache import DiskCache
+from divid.storage.files import atomic_folder, write_rows, write_text
+from divid.storage.run_folder import RunFolder
 
 
 @contextmanager

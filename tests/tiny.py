@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor
-from divid.model.loading import save_pretrained
+from divid.model.loading.folders import save_pretrained
 from divid.video import Clip
 
 CHATML = (

@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from . import _ask, _bench, _compare, _data, _doctor, _eval, _init, _lgmr, _score, _search, _train
+from divid.cli import ask as _ask
+from divid.cli import bench as _bench
+from divid.cli import compare as _compare
+from divid.cli import data as _data
+from divid.cli import doctor as _doctor
+from divid.cli import eval as _eval
+from divid.cli import init as _init
+from divid.cli import lgmr as _lgmr
+from divid.cli import score as _score
+from divid.cli import search as _search
+from divid.cli import train as _train
 
 __all__ = ["main"]
 

@@ -2,11 +2,11 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
 
-from ._config import DividConfig
-from ._modeling import DividForConditionalGeneration
-from .loading import from_backbones, from_vlm
-from .processing import DividProcessor
-from .rows import Evidence
+from divid.model.config import DividConfig
+from divid.model.loading.conversion import from_backbones, from_vlm
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing.processor import DividProcessor
+from divid.model.rows.plan import Evidence
 
 __all__ = ["DividConfig", "DividForConditionalGeneration", "DividProcessor", "Evidence", "from_backbones", "from_vlm"]
 

@@ -1,6 +1,6 @@
 """The three operators that text rows run in every decoder layer, and the layout that they share."""
 
-from ._layout import Layout, Segment
-from ._operators import dual_attention, frame_scores, select_keyframes
+from divid.ops.layout import Layout, Segment
+from divid.ops.operators import dual_attention, frame_scores, select_keyframes
 
 __all__ = ["Layout", "Segment", "dual_attention", "frame_scores", "select_keyframes"]

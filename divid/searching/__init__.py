@@ -1,6 +1,6 @@
 """Searching hours of video for every occurrence of a thing."""
 
-from ._findings import Hit
-from ._search import search
+from divid.searching.findings import Hit
+from divid.searching.run import search
 
 __all__ = ["Hit", "search"]

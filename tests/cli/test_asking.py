@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import divid
-from divid.storage import cache_home
-from divid.video._write import write_video
+from divid.storage.disk_cache import cache_home
+from divid.video.write import write_video
 from tests import tiny
 from tests.data.command import run
 from tests.searching import colours

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import divid
-from divid.comparing import FeatureMemory, with_sign
-from divid.comparing._budgets import Workload
-from divid.comparing._cases import PLAIN_QUESTIONS, Question
-from divid.comparing._summary import wilson
 from divid.data import Sample, write_samples
+from divid.evaluation.compare.budgets import Workload
+from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
+from divid.evaluation.compare.feature_cache import FeatureMemory
+from divid.evaluation.compare.summary import wilson
 from divid.inference import VideoModel
 from divid.inference.toolkit import next_tokens
-from divid.model.processing import Script
-from divid.video.toolkit import write_video
+from divid.model.processing.script import Script
+from divid.video.write import write_video
 from tests import tiny
 from tests.data.command import run
 from tests.searching import colours

@@ -1,7 +1,7 @@
 import pytest
 
-from divid.ops._backends import EXTENSION
-from divid.ops._native import Kernels
+from divid.ops.backends import EXTENSION
+from divid.ops.native import Kernels
 from tests.emulator import Emulator
 
 

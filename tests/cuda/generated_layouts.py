@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from divid.ops._backends import EXTENSION
-from divid.ops._native import Kernels
+from divid.ops.backends import EXTENSION
+from divid.ops.native import Kernels
 from tests.ops.cases import assert_accurate, overlapping_case, random_case, run
 from tests.ops.fused_cases import assert_fused_accurate, bound_to, make_inputs, random_inputs, run_fused
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from divid.ops import Layout, Segment
-from divid.ops._cases import Turn, Video
+from divid.ops.cases import Turn, Video
 from tests.ops.cases import advance, assert_accurate, assert_identical, build_case, overlapping_case, random_case, run
 
 DTYPES = [torch.bfloat16, torch.float16]

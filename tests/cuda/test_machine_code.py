@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from divid.ops._cases import Turn, Video
-from divid.ops._diagnosis import describe_build
+from divid.ops.cases import Turn, Video
+from divid.ops.diagnosis import describe_build
 from tests.cuda.machine_code import PRODUCTS, has_tools, read_kernels
 from tests.emulator import Emulator
 from tests.ops.cases import build_case, run

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from divid.bench import PATCHES, TOP_K, videos_of
+from divid.bench.shapes import PATCHES, TOP_K, videos_of
 from divid.ops import Layout
-from divid.ops._cases import Turn, Video, make_case, pack
+from divid.ops.cases import Turn, Video, make_case, pack
 from tests.cuda.machine_code import PRODUCTS
 from tests.emulator import A100_MULTIPROCESSORS, Emulator
 from tests.ops.cases import advance, build_case, run

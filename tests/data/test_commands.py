@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from divid.data import Sample, read_samples
-from divid.data.datasets._video_folder import VideoFolder
-from divid.video._write import write_video
+from divid.data.datasets.video_folder import VideoFolder
+from divid.video.write import write_video
 from tests.data.command import run
 from tests.data.rows import grounding, write_rows
 

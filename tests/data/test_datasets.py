@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from divid.data.datasets._catalogue import read_dataset
+from divid.data.datasets.catalogue import read_dataset
 from tests.data.rows import write_rows
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from divid.data import read_samples
 from divid.searching import Hit
-from divid.searching._findings import Findings
-from divid.searching._writing import write
+from divid.searching.exports import write
+from divid.searching.findings import Findings
 from tests.data.command import run
 from tests.evaluation.runs import stand_in
 

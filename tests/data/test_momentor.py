@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from divid.data.datasets import read_dataset
-from divid.data.datasets._momentor import momentor_captions
-from divid.data.reading import stop
-from divid.recipes import find_file, read_recipe
+from divid.data.datasets.catalogue import read_dataset
+from divid.data.datasets.momentor import momentor_captions
+from divid.data.text_files import stop
+from divid.recipes.reading import find_file, read_recipe
 from tests.data.command import run
 from tests.data.rows import write_rows
 from tests.evaluation.runs import stand_in
@@ -66,7 +66,7 @@ def test_a_set_number_of_captions_is_drawn_from_both_parts(tmp_path):
 
 
 def test_each_row_of_table_8_differs_from_stage_2_only_in_what_replaces_tempgcap():
-    from divid.training.job._recipe import DividRecipe
+    from divid.training.recipe import DividRecipe
 
     def values(name):
         recipe = read_recipe(find_file(name, ".yaml"), DividRecipe).model_dump(exclude={"data": {"max_bad_samples"}})

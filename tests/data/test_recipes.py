@@ -4,7 +4,9 @@ from typing import Any
 
 import pytest
 
-from divid.recipes import Recipe, Section, read_recipe, recipe_text
+from divid.recipes.reading import read_recipe
+from divid.recipes.schema import Recipe, Section
+from divid.recipes.yaml_files import recipe_text
 
 
 class Source(Section):

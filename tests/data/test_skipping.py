@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 from divid.data import read_samples
-from divid.data.datasets import convert, read_dataset
-from divid.data.samples import check_samples
+from divid.data.checking import check_samples
+from divid.data.datasets.catalogue import read_dataset
+from divid.data.datasets.convert import convert
 from divid.video import read_frames
-from divid.video.toolkit import fingerprint
+from divid.video.fingerprint import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*have no duration")
 

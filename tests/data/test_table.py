@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from divid.data import read_samples
-from divid.data.table import TASKS, SampleTable, _samples
-from divid.data.table._plain import plain_task
-from divid.storage import cache_home
+from divid.data import sample_table as _samples
+from divid.data.plain_samples import plain_task
+from divid.data.sample_table import TASKS, SampleTable
+from divid.storage.disk_cache import cache_home
 from tests.data.rows import grounding, write_rows
 
 CHAT = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "He."}]

@@ -3,7 +3,9 @@ import tracemalloc
 
 import pytest
 
-from divid.data.reading import _text, read_csv, read_entries, read_json, read_lines, read_rows, read_text
+from divid.data import text_files as _text
+from divid.data.json_files import read_entries, read_json, read_rows
+from divid.data.text_files import read_csv, read_lines, read_text
 
 CLEAN = '{"id": "é"}\n{"id": 2}\n'
 ROWS = [{"id": "é"}, {"id": 2}]

@@ -4,7 +4,7 @@ import importlib.util
 from functools import cache
 from typing import NamedTuple
 
-from divid.ops._native import Kernels
+from divid.ops.native import Kernels
 from tests.emulator.build import build_module
 
 A100_MULTIPROCESSORS = 108

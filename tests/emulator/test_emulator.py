@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from divid.ops._cases import Turn, Video
+from divid.ops.cases import Turn, Video
 from tests.emulator import Emulator
 from tests.emulator.build import build_program
 from tests.ops.cases import assert_identical, build_case, check, run

@@ -5,7 +5,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from divid.data.datasets._mvbench import TASKS
+from divid.data.datasets.mvbench import TASKS
 from tests.data.rows import write_rows
 
 

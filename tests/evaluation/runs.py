@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from divid.video._write import write_video
+from divid.video.write import write_video
 
 TURNS = [
     {"role": "system", "content": "Be brief."},

@@ -6,8 +6,8 @@ from PIL import Image
 
 from divid.data import Sample
 from divid.evaluation import Benchmark, evaluate, load_benchmark, score
-from divid.evaluation._analysis import Case, keyframes_in_spans, router_words, worst_failures
-from divid.evaluation._results import Result, VideoResults
+from divid.evaluation.analysis import Case, keyframes_in_spans, router_words, worst_failures
+from divid.evaluation.results import Result, VideoResults
 from tests.evaluation.runs import parrot
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

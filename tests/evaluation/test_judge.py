@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from divid.evaluation import Judge, evaluate, load_benchmark
-from divid.evaluation._judge import read_verdict
+from divid.evaluation.judge import read_verdict
 from tests.data.command import run
 from tests.data.rows import write_rows
 from tests.evaluation.runs import MIXED, parrot

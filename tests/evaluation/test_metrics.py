@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from divid.evaluation import grounding_metrics, iop, iou
-from divid.evaluation._metrics import set_iou
+from divid.evaluation.metrics import set_iou
 
 span = st.tuples(st.integers(0, 12), st.integers(0, 12))
 

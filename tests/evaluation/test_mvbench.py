@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from divid.data import Prediction, read_predictions
-from divid.data.datasets import VideoFolder
+from divid.data.datasets.video_folder import VideoFolder
 from divid.evaluation import evaluate, load_benchmark, score
 from divid.inference import VideoModel
 from divid.video import read_frames

@@ -12,8 +12,8 @@ import pytest
 from filelock import FileLock
 
 from divid.data import Prediction, Sample
-from divid.evaluation._groups import Group
-from divid.evaluation._results import OutputFolder
+from divid.evaluation.groups import Group
+from divid.evaluation.results import OutputFolder
 from tests import tiny
 from tests.data.rows import grounding, write_rows
 from tests.evaluation.runs import MIXED, stand_in

@@ -12,9 +12,9 @@ from PIL import Image
 import divid
 from divid.data import Prompts, read_predictions
 from divid.evaluation import evaluate, load_benchmark
-from divid.evaluation._asking import Asker
-from divid.evaluation._groups import group_by_video
-from divid.evaluation._rules import RULES
+from divid.evaluation.asking import Asker
+from divid.evaluation.groups import group_by_video
+from divid.evaluation.rules import RULES
 from tests import tiny
 from tests.data.command import run
 from tests.data.rows import grounding, write_rows

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import ModelCard
 
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests import tiny
 from tests.hub.stand_in import serving
 from tests.test_docs import ROOT, blocks

@@ -8,8 +8,8 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForImageTextToText, Trainer, TrainingArguments
 
 import divid
-from divid.hub import checkpoint_id
-from divid.model.loading import load_pretrained
+from divid.hub.identity import checkpoint_id
+from divid.model.loading.folders import load_pretrained
 from tests import tiny
 
 OWN_CARD = "---\nlicense: mit\n---\n# Mine\n"
@@ -127,7 +127,7 @@ def test_a_bad_adapter_is_named_with_the_cause(base, tmp_path, spoil, message):
 
 
 def test_the_card_has_the_base_the_licence_the_settings_and_lines_that_run(base, tmp_path, monkeypatch):
-    from divid.video._write import write_video
+    from divid.video.write import write_video
 
     load_pretrained(base, num_keyframes=3)[0].save_pretrained(tmp_path / "path/to/this/folder")
     card = ModelCard.load(tmp_path / "path/to/this/folder/README.md")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from divid.inference import VideoModel
-from divid.inference._grounding import best_span
-from divid.inference._likeness import Likeness
-from divid.inference.encoded import Timeline
-from divid.model.processing import Script
+from divid.inference.encoded.encoding import Timeline
+from divid.inference.grounding import best_span
+from divid.inference.likeness import Likeness
+from divid.model.processing.script import Script
 from divid.video import Clip
 from tests import tiny
 from tests.model.test_lazy_tower import frames_seen

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from divid.inference import VideoModel
-from divid.model.processing import Script
+from divid.model.processing.script import Script
 from tests import tiny
 from tests.model.test_lazy_tower import frames_seen
 
@@ -18,7 +18,7 @@ SHORT = {"max_new_tokens": 4}
 @pytest.fixture
 def every_frame_stands_out(monkeypatch):
     """A random model's attention is flat, and every question's shortlist would be the same."""
-    monkeypatch.setattr("divid.model.keyframes._shortlist._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.keyframes.shortlist._STANDS_OUT", 0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"shortlist": 3}, tiny.LAZY, tiny.LAZY | {"int8_tower": True}], ids=str)

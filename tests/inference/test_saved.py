@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from divid.hub._identity import _hash_in_place
+from divid.hub.identity import _hash_in_place
 from divid.inference import VideoModel
-from divid.inference.encoded import model_digest
-from divid.storage import cache_home
-from divid.video._write import write_video
+from divid.inference.encoded.identity import model_digest
+from divid.storage.disk_cache import cache_home
+from divid.video.write import write_video
 from tests import tiny
 
 

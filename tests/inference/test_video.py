@@ -6,8 +6,8 @@ import torch
 from transformers import GenerationConfig
 
 from divid.inference import VideoModel
-from divid.inference._answer import word_gates
-from divid.model.processing import Script
+from divid.inference.answer import word_gates
+from divid.model.processing.script import Script
 from tests import tiny
 
 QUESTIONS = [f"What is thing number {'very ' * (n % 4)}{n}?" for n in range(16)]

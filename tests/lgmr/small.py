@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
 from divid.lgmr import LGMR, LGMRConfig
-from divid.lgmr._features import Example, Text
+from divid.lgmr.features import Example, Text
 from tests.data.rows import write_rows
 
 SIZES = {"hidden_size": 16, "heads": 2, "ffn_size": 24, "subparagraphs": 3, "window": 5}

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from divid.data import read_predictions
-from divid.lgmr.job._training import LGMRRecipe
-from divid.recipes import read_recipe
-from divid.video._write import write_video
+from divid.lgmr.training import LGMRRecipe
+from divid.recipes.reading import read_recipe
+from divid.video.write import write_video
 from tests.data.command import run
 from tests.data.rows import write_rows
 from tests.lgmr.small import SIZES, build, colour_frames, save_text_encoder, save_video_encoder, write_feature_set

@@ -5,8 +5,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from divid.lgmr._extraction import TextExtractor, VideoExtractor
-from divid.storage import DiskCache, content_hash, digest
+from divid.lgmr.extraction import TextExtractor, VideoExtractor
+from divid.storage.disk_cache import DiskCache, digest
+from divid.storage.files import content_hash
 from divid.video import Clip
 from tests.lgmr.small import VOCABULARY, colour_frames, save_text_encoder, save_video_encoder
 

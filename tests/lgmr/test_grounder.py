@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from divid.lgmr import Grounder, load
-from divid.lgmr._features import collate
-from divid.lgmr._synopses import read_synopses, with_durations
-from divid.lgmr.job._dataset import Examples, Sources
+from divid.lgmr.dataset import Examples, Sources
+from divid.lgmr.features import collate
+from divid.lgmr.synopses import read_synopses, with_durations
 from divid.plots import plot_synopsis
 from tests.data.rows import grounding, write_rows
 from tests.lgmr.small import build

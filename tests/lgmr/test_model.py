@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from divid.lgmr import LGMR, Grounder, LGMRConfig
-from divid.lgmr._blocks import Attention, Rows
-from divid.lgmr._features import collate, join_streams
-from divid.lgmr._losses import attention_loss, localization_loss
+from divid.lgmr.blocks import Attention, Rows
+from divid.lgmr.features import collate, join_streams
+from divid.lgmr.losses import attention_loss, localization_loss
 from tests.lgmr.small import build, example
 
 MODEL = build()

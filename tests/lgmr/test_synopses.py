@@ -1,7 +1,7 @@
 import pytest
 
-from divid.lgmr._synopses import read_paragraphs, read_synopses, with_durations, without_empty_spans
-from divid.video._write import write_video
+from divid.lgmr.synopses import read_paragraphs, read_synopses, with_durations, without_empty_spans
+from divid.video.write import write_video
 from tests.data.rows import grounding, write_rows
 from tests.lgmr.small import colour_frames, paragraph
 

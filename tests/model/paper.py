@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from divid.model.keyframes._shortlist import shortlist
+from divid.model.keyframes.shortlist import shortlist
 
 
 def rms_norm(x, module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from divid.model.processing import Script
+from divid.model.processing.script import Script
 from tests import tiny
 from tests.model.promises import assert_cache_changes_nothing, assert_same_generation, generate
 

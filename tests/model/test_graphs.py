@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from divid.inference import VideoModel
 from divid.model import from_vlm
-from divid.model.generation import _graphs
+from divid.model.generation import graphs as _graphs
 from tests import tiny
 from tests.model import qwen
 from tests.model.promises import generate

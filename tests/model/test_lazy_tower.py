@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from divid.model import Evidence
-from divid.model.keyframes._context import contexts_of
-from divid.model.keyframes._shortlist import shortlist
-from divid.model.processing import Script
-from divid.model.rows import Piece
+from divid.model.keyframes.context import contexts_of
+from divid.model.keyframes.shortlist import shortlist
+from divid.model.processing.script import Script
+from divid.model.rows.batch import Piece
 from divid.video import Clip
 from tests import tiny
 from tests.model import promises
@@ -173,7 +173,7 @@ def test_text_may_follow_its_video_in_a_later_call():
 
 @pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
-    monkeypatch.setattr("divid.model.keyframes._shortlist._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.keyframes.shortlist._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)
     cache = model.encode_video(**processor("Who?", tiny.clip()))
     for mode, question in (

@@ -53,7 +53,7 @@ def test_a_video_file_and_an_image_form_one_video_range(processor, tmp_path):
     pytest.importorskip("av")
     from PIL import Image
 
-    from divid.video._write import write_video
+    from divid.video.write import write_video
 
     write_video(tmp_path / "a.mp4", tiny.clip(frames=40).frames, 10)
     Image.new("RGB", (30, 20), (255, 0, 0)).save(tmp_path / "b.png")

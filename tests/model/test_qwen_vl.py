@@ -16,11 +16,12 @@ import divid
 from divid.data import parse_spans
 from divid.inference import VideoModel
 from divid.model import DividForConditionalGeneration, Evidence, from_vlm
-from divid.model.backbones import VLMS, Parts
-from divid.model.loading import load_pretrained, save_pretrained
-from divid.model.processing import Script
+from divid.model.backbones import VLMS
+from divid.model.backbones.parts import Parts
+from divid.model.loading.folders import load_pretrained, save_pretrained
+from divid.model.processing.script import Script
 from divid.training import VideoDataset, train
-from divid.video.toolkit import write_video
+from divid.video.write import write_video
 from tests import tiny
 from tests.model import launches, promises, qwen
 from tests.searching import colours
@@ -352,7 +353,7 @@ def test_every_weight_of_a_published_size_has_its_place_and_shape(folder, source
     count, settings = PUBLISHED[kind]
     with torch.device("meta"):
         source = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.for_model(kind, **copy.deepcopy(settings)))
-        monkeypatch.setattr("divid.model.backbones._parts.load_weights", lambda *_, **__: (source, [], []))
+        monkeypatch.setattr("divid.model.backbones.parts.load_weights", lambda *_, **__: (source, [], []))
         VLMS[kind].take(parts := Parts(), folder / kind, "auto")
         model = DividForConditionalGeneration(divid.DividConfig(**parts.config, framework="full"))
     assert {name: x.shape for name, x in model.state_dict().items()} == {

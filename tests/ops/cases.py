@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from divid.ops import Segment
-from divid.ops._cases import ATTENTION_INPUTS, Turn, Video, make_case, pack, run_operators
-from divid.ops._native import Kernels
+from divid.ops.cases import ATTENTION_INPUTS, Turn, Video, make_case, pack, run_operators
+from divid.ops.native import Kernels
 
 GRADS = [f"{name}_grad" for name in ATTENTION_INPUTS]
 

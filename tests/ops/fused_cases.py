@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from divid.ops import fused
-from divid.ops.fused import _native
+from divid.ops.fused import native as _native
 
 EPS = 1e-6
 

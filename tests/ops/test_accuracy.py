@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from divid.ops import Layout, Segment, dual_attention, frame_scores, select_keyframes
-from divid.ops._backends import kernels
+from divid.ops.backends import kernels
 from tests.ops.cases import (
     Turn,
     Video,

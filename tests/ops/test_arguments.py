@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from divid.ops import Layout, Segment, _backends, dual_attention, frame_scores, select_keyframes
-from divid.ops._diagnosis import backend_for, check_backend, describe_build
+from divid.ops import Layout, Segment, dual_attention, frame_scores, select_keyframes
+from divid.ops import backends as _backends
+from divid.ops.diagnosis import backend_for, check_backend, describe_build
 from tests.ops.cases import Turn, Video, build_case, check, run
 
 VIDEO = Video(lead=3, frames=9, stamp_rows=2, frame_rows=8, turns=[Turn(21, 13, 5)])

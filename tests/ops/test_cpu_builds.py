@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from divid.ops._diagnosis import describe_build
-from divid.ops._native import DTYPES
+from divid.ops.diagnosis import describe_build
+from divid.ops.native import DTYPES
 from tests.ops.cases import GRADS, assert_accurate, overlapping_case, random_case
 from tests.ops.fused_cases import assert_fused_accurate, random_inputs
 from tests.ops.int8_cases import FloatLayer, assert_close_to_float, integer_case, normal

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from divid.ops import fused
-from divid.ops._backends import kernels
+from divid.ops.backends import kernels
 from tests.ops.cases import Calls, assert_identical
 from tests.ops.fused_cases import EPS, Exact, assert_fused_accurate, bound_to, make_inputs, random_inputs, run_fused
 

@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from divid.ops import _backends, dual_attention, frame_scores, select_keyframes
+from divid.ops import backends as _backends
+from divid.ops import dual_attention, frame_scores, select_keyframes
 from tests.ops.cases import GRADS, Calls, Turn, Video, advance, assert_accurate, assert_identical, build_case, run
 
 VIDEO = Video(lead=3, frames=9, stamp_rows=2, frame_rows=8, turns=[Turn(21, 13, 5), Turn(4, 1, 1)])

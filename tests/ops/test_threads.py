@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from divid.ops._backends import kernels
+from divid.ops.backends import kernels
 from tests.ops.cases import Turn, Video, assert_identical, build_case, random_case, run
 
 pytestmark = pytest.mark.usefixtures("two_threads")

@@ -7,8 +7,8 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from PIL import Image
 
-from divid.plots.drawing._evidence import _lines
-from divid.plots.drawing._figure import figure
+from divid.plots.evidence import _lines
+from divid.plots.figure import figure
 
 
 def solid_font(path, letter):

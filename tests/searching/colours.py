@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import SiglipConfig, SiglipModel
 
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests import tiny
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 40), "blue": (30, 40, 220), "yellow": (230, 220, 30)}

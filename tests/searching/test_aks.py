@@ -8,9 +8,9 @@ import pytest
 import divid
 from divid import evaluation
 from divid.data import Sample, write_samples
-from divid.index import _encoder
 from divid.inference import VideoModel
 from divid.model import from_vlm
+from divid.searching import encoder as _encoder
 from divid.video import Clip, read_frames
 from tests import tiny
 from tests.model import qwen

@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from divid.index import Index, Matcher, Profile, passages, sharpened
-from divid.index import _index as index_module
-from divid.storage import cache_home
+from divid.searching import index as index_module
+from divid.searching.encoder import Matcher
+from divid.searching.index import Index, Profile
+from divid.searching.passages import passages, sharpened
+from divid.storage.disk_cache import cache_home
 from tests import tiny
 from tests.searching import colours
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import divid
-from divid.index import Profile, _encoder
-from divid.inference._focus import focused
-from divid.inference._likeness import Likeness
+from divid.inference.focus import focused
+from divid.inference.likeness import Likeness
 from divid.plots import plot_evidence
+from divid.searching import encoder as _encoder
+from divid.searching.index import Profile
 from divid.video import read_frames
 from tests.data.command import run
 

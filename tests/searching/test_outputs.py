@@ -8,11 +8,11 @@ import pysubs2
 import pytest
 
 import divid
-from divid.index import Profile
 from divid.searching import Hit
-from divid.searching._findings import Findings
-from divid.searching._text import table
-from divid.searching._writing import write
+from divid.searching.exports import write
+from divid.searching.findings import Findings
+from divid.searching.index import Profile
+from divid.searching.text_formats import table
 from divid.video import read_frames
 from tests.searching import colours
 

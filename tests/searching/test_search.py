@@ -7,7 +7,7 @@ import torch
 import divid
 from divid.data import Sample, write_samples
 from divid.inference import VideoModel
-from divid.searching._scoring import least_logit, score
+from divid.searching.scoring import least_logit, score
 from tests import tiny
 from tests.data.command import run
 from tests.searching import colours

@@ -9,10 +9,10 @@ import yaml
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from divid.data import read_samples
-from divid.model.loading import save_pretrained
+from divid.model.loading.folders import save_pretrained
 from divid.tempgcap import build
-from divid.tempgcap._candidates import Candidate
-from divid.video._write import write_video
+from divid.tempgcap.candidates import Candidate
+from divid.video.write import write_video
 from tests import tiny
 
 PIXELS = {"size": {"height": 16, "width": 16}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}

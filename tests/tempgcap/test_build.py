@@ -15,8 +15,8 @@ from PIL import Image
 
 from divid.data import read_samples
 from divid.tempgcap import build
-from divid.tempgcap._recipe import Sub1, Sub2, Sub3
-from divid.tempgcap.job._build import read
+from divid.tempgcap.pipeline import read
+from divid.tempgcap.recipe import Sub1, Sub2, Sub3
 from divid.training import train
 from tests import tiny
 from tests.data.command import run

@@ -3,11 +3,11 @@ import re
 
 import pytest
 
-from divid.data.datasets._catalogue import read_dataset
-from divid.tempgcap._candidates import Ledger
-from divid.tempgcap._leakage import HeldOut
-from divid.tempgcap._recipe import Leakage, Source
-from divid.tempgcap._sources import read_source
+from divid.data.datasets.catalogue import read_dataset
+from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.leakage import HeldOut
+from divid.tempgcap.recipe import Leakage, Source
+from divid.tempgcap.sources import read_source
 from tests.tempgcap.inputs import ANY_DISTRACTOR, Built, candidate, film, source, tarsier_row, write_rows
 
 HELD = "-aB_cd3Fg_h"

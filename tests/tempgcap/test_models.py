@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, LlavaConfig, LlavaProcessor
 
-from divid.hub import ImageEncoder, TextEncoder
-from divid.tempgcap._captioners import ChatCaptioner, TarsierCaptioner, load_captioner
-from divid.tempgcap._judge import Judge
+from divid.hub.encoders import ImageEncoder, TextEncoder
+from divid.tempgcap.captioners import ChatCaptioner, TarsierCaptioner, load_captioner
+from divid.tempgcap.judge import Judge
 from tests import tiny
 from tests.tempgcap.inputs import SMALL, Built, film, save, source
 

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from divid.tempgcap._plan import plan_stitches
-from divid.tempgcap._recipe import Sub3
+from divid.tempgcap.plan import plan_stitches
+from divid.tempgcap.recipe import Sub3
 
 
 def unit_rows(count, width, seed):

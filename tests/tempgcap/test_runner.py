@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from divid.tempgcap._models import specify
-from divid.tempgcap._runner import Runner, Step
+from divid.tempgcap.models import specify
+from divid.tempgcap.runner import Runner, Step
 
 
 def squares(numbers, *, log, stop_at=None):

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
-from divid.tempgcap._candidates import Ledger
-from divid.tempgcap._recipe import Source
-from divid.tempgcap._sources import read_source
+from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.recipe import Source
+from divid.tempgcap.sources import read_source
 from tests.tempgcap.inputs import Built, film, source, tarsier_row
 
 

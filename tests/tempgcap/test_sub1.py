@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM
 
 import divid
 from divid.data import Prompts, to_messages
-from divid.tempgcap._candidates import Ledger
-from divid.tempgcap._recipe import JUDGE_PROMPT, Sub1
-from divid.tempgcap._sub1 import _cut, apply_rules
+from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.recipe import JUDGE_PROMPT, Sub1
+from divid.tempgcap.sub1 import _cut, apply_rules
 from tests import tiny
 from tests.tempgcap.inputs import Built, candidate, film, source
 from tests.video.clips import encode, numbers, steady

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from divid.tempgcap._sub2 import restore, settle
+from divid.tempgcap.sub2 import restore, settle
 from tests.tempgcap.inputs import Built, candidate, film, source, tarsier_row
 
 TIMES = np.arange(100) / 10

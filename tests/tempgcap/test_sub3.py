@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from divid.video import read_frames
-from divid.video._read import frame_times, read_at
+from divid.video.read import frame_times, read_at
 from tests.tempgcap.inputs import ANY_DISTRACTOR, Built, film, source
 from tests.video.clips import encode, numbers, steady
 

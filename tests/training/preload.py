@@ -5,5 +5,5 @@ import os
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 
-for module in ("divid.training.job", "tests.training.runs", "deepspeed", "peft", "divid.training.job._reinforcing"):
+for module in ("divid.training.run", "tests.training.runs", "deepspeed", "peft", "divid.training.grpo_trainer"):
     importlib.import_module(module)

@@ -9,7 +9,7 @@ import sys
 import torch
 from safetensors.torch import load_file
 
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests import tiny
 
 ROWS = [

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import divid
-from divid.model.loading import VERSION_1_SETTINGS
-from divid.training.job import DividTrainer, Job, describe
+from divid.model.loading.version_1 import VERSION_1_SETTINGS
+from divid.training.dry_run import describe
+from divid.training.job import Job
+from divid.training.run import trainer_for as DividTrainer
 from tests import tiny
 from tests.model.test_conversion import make_smolvlm, saved
 from tests.training import runs

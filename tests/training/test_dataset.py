@@ -8,8 +8,8 @@ import torch
 
 from divid.data import read_samples, recast, to_messages
 from divid.training import VideoDataset, collate
-from divid.training._items import Ingredient, Mixture, items_of
-from divid.training.engine._batches import Batches
+from divid.training.batches import Batches
+from divid.training.items import Ingredient, Mixture, items_of
 from tests import tiny
 from tests.training import runs
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from divid.training.engine._batches import Batches
+from divid.training.batches import Batches
 from divid.training.job import Job
 from tests.training import runs
 

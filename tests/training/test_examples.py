@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import divid
-from divid.model._tower import pool
+from divid.model.tower import pool
 from divid.training import train
 from tests.training import runs
 

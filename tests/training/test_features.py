@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from divid.data import Sample
-from divid.storage import DiskCache
-from divid.training._features import FeatureCache
+from divid.storage.disk_cache import DiskCache
+from divid.training.features import FeatureCache
 from tests import tiny
 from tests.training import runs
 

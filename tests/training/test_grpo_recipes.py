@@ -9,7 +9,8 @@ import torch
 
 import divid
 from divid.training import train
-from divid.training.job import Job, describe
+from divid.training.dry_run import describe
+from divid.training.job import Job
 from tests import tiny
 from tests.model import qwen
 from tests.training import runs

@@ -9,12 +9,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import divid
 from divid.data import read_predictions
 from divid.evaluation import grounding_metrics
-from divid.model._config import SELECTIONS
-from divid.ops import _diagnosis
+from divid.model.config import SELECTIONS
+from divid.ops import diagnosis as _diagnosis
 from divid.training import VideoDataset, collate
-from divid.training.job import DividTrainer, Job
-from divid.training.job._dry_run import describe
-from divid.training.job._model import part_of
+from divid.training.dry_run import describe
+from divid.training.job import Job
+from divid.training.model import part_of
+from divid.training.run import trainer_for as DividTrainer
 from tests.training import runs
 
 

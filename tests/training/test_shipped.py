@@ -9,12 +9,12 @@ import torch
 import transformers
 
 import divid
-from divid.recipes import find_file, read_recipe
+from divid.recipes.reading import find_file, read_recipe
 from divid.training import train
-from divid.training.engine._settings import read_deepspeed
 from divid.training.job import Job
-from divid.training.job._model import part_of
-from divid.training.job._recipe import DividRecipe
+from divid.training.model import part_of
+from divid.training.recipe import DividRecipe
+from divid.training.settings import read_deepspeed
 from tests import tiny
 from tests.training import runs
 

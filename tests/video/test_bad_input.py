@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from divid.video import probe, read_frames
-from divid.video._fingerprint import fingerprint
+from divid.video.fingerprint import fingerprint
 from tests.video.clips import encode, packet_positions, silence, steady
 
 
@@ -122,7 +122,7 @@ def test_a_cut_image_is_refused(tmp_path):
 def test_arrays_are_read_without_pyav_or_torch(request):
     code = (
         "import sys; sys.modules['av'] = sys.modules['torch'] = None\n"
-        "import numpy, divid.video, divid.video._fingerprint, divid.video._write\n"
+        "import numpy, divid.video, divid.video.fingerprint, divid.video.write\n"
         "assert divid.video.probe(numpy.zeros((4, 6, 3), 'uint8')).width == 6"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=request.config.rootpath)

@@ -2,7 +2,7 @@ import numpy as np
 from PIL import Image
 
 from divid.video import Clip
-from divid.video._fingerprint import fingerprint
+from divid.video.fingerprint import fingerprint
 from tests.video.clips import picture
 
 

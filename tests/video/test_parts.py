@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from divid.video import VideoInfo, probe, read_frames
-from divid.video._read import read_at
-from divid.video._write import save_video
+from divid.video.read import read_at
+from divid.video.write import save_video
 from tests.video.clips import MILLISECOND, encode, held_for, numbers, picture, silence, steady
 
 JOINS = [0, 1.29, 3.29, 4.19, 6.19, 7.69]  # Part n's frames are numbered from 1000 n.

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from divid.video._sampling import spread_evenly
+from divid.video.sampling import spread_evenly
 
 
 def test_each_sample_is_in_the_middle_of_its_slot():

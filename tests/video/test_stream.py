@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from divid.video import _video, read_frames
-from divid.video.toolkit import stream_frames
+from divid.video import read_frames
+from divid.video import video_file as _video
+from divid.video.read import stream_frames
 from tests.video.clips import FASTSTART, OPEN_GOP, assert_true_times, encode, packet_positions, picture, steady
 
 EDGES = steady(200)

@@ -9,8 +9,9 @@ import av
 import numpy as np
 import pytest
 
-from divid.video import VideoInfo, _video, probe, read_frames
-from divid.video._read import frame_times, read_at
+from divid.video import VideoInfo, probe, read_frames
+from divid.video import video_file as _video
+from divid.video.read import frame_times, read_at
 from tests.video.clips import (
     MILLISECOND,
     OPEN_GOP,

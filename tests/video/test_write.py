@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from divid.video import read_frames
-from divid.video._write import write_video
+from divid.video.write import write_video
 from tests.video.clips import assert_true_times, picture, steady
 
 

@@ -7,9 +7,16 @@ import importlib
 import pkgutil
 from typing import Any
 
-from ._language import backbone_module, check_language_model, check_length, head_dim, length_limit, position_axes
-from ._parts import HALF_MEAN, Parts, TowerKind, Vlm
-from ._qwen_vl import plain_language_model
+from divid.model.backbones.language import (
+    backbone_module,
+    check_language_model,
+    check_length,
+    head_dim,
+    length_limit,
+    position_axes,
+)
+from divid.model.backbones.parts import HALF_MEAN, Parts, TowerKind, Vlm
+from divid.model.backbones.qwen_vl import plain_language_model
 
 __all__ = [
     "HALF_MEAN",

@@ -11,10 +11,10 @@ import divid
 from divid.inference import VideoModel
 from divid.model import DividConfig, DividForConditionalGeneration, from_vlm
 from divid.model.counting import count_flops
-from divid.model.loading import save_pretrained
-from divid.model.variants.budgeted import choose_frames
-from divid.model.variants.budgeted._aim import page_rank
-from divid.training._features import _hash
+from divid.model.loading.folders import save_pretrained
+from divid.model.variants.budgeted.aim import page_rank
+from divid.model.variants.budgeted.aks import choose_frames
+from divid.training.features import _hash
 from tests import tiny
 from tests.model import promises, qwen
 from tests.model.variants import papers

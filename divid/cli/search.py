@@ -1,0 +1,50 @@
+"""`divid search`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from divid.cli.ask import Device, Encoder, Model, Settings, parse_settings
+
+_SOME_WERE_NOT_SEARCHED = 1
+
+Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
+
+
+def search(
+    paths: Annotated[list[Path], typer.Argument(metavar="VIDEO_OR_FOLDER...")],
+    query: Annotated[list[str], typer.Option(help="What to look for. Repeat it for more.")],
+    top: Annotated[int | None, typer.Option(min=1, help="The most hits for each query.")] = None,
+    min_score: Annotated[float, typer.Option(help="The least score of a hit, from 0 to 1.")] = 0.5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a hit.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html file.")] = None,
+    clips: Annotated[Path | None, typer.Option(help="Also cut each hit to a file in this folder.")] = None,
+    every: Annotated[float, typer.Option(help="Seconds between the index's frames.")] = 2.0,
+    encoder: Encoder = None,
+    model: Model = None,
+    check: Check = True,
+    device: Device = None,
+    cache: Annotated[bool, typer.Option(help="Keep the index on disk for the next search.")] = True,
+    settings: Settings = None,
+) -> None:
+    """Find every occurrence of a thing in hours of video, or none."""
+    from divid.searching.exports import write
+    from divid.searching.run import run
+    from divid.searching.text_formats import table
+
+    options: dict[str, Any] = {"encoder": encoder, "model": model, "check": check, "device": device, "cache": cache}
+    if given := parse_settings(settings):
+        if not check:
+            raise ValueError("--set is for the model that checks, and --no-check loads none; leave one out")
+        from divid.inference.settings import load_with
+
+        options["model"] = load_with(model, given, device=device)
+    findings = run(paths, query, top=top, min_score=min_score, out=out, clips=clips, every=every, **options)
+    for line in [json.dumps(asdict(hit)) for hit in findings.hits] if as_json else [table(findings)]:
+        print(line, flush=True)
+    write(findings, out, clips)
+    if findings.failures:
+        raise typer.Exit(_SOME_WERE_NOT_SEARCHED)

@@ -1,0 +1,10 @@
+from .predictions import Prediction as Prediction
+from .predictions import read_predictions as read_predictions
+from .predictions import write_predictions as write_predictions
+from .prompts import Prompts as Prompts
+from .samples import Sample as Sample
+from .samples import read_samples as read_samples
+from .samples import write_samples as write_samples
+from .spans import parse_spans as parse_spans
+from .tasks import recast as recast
+from .tasks import to_messages as to_messages

@@ -1,0 +1,60 @@
+"""One's own labels as subtitles: a cue says what happens while it is on screen."""
+
+import html
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from divid.data.datasets.records import Records, reading
+from divid.data.text_files import OnError, read_text
+from divid.data.values import clock_seconds
+
+_CLOCK = r"((?:\d+:)?\d+:[0-5]\d(?:[.,]\d+)?)"
+_TIMES = re.compile(rf"{_CLOCK}\s*-->\s*{_CLOCK}(?:\s.*)?")  # A cue's place on the screen may follow.
+_ARROW = re.compile(r"[\d:.,]{4,}\s*[-\u2013\u2014]+>")
+_NO_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
+# What `divid search` writes: the query, its score and, if it searched several, the video.
+_HIT = re.compile(r"(.+) \([01]\.\d\d\)(?: in (.+))?")
+_FULL_WIDTH = {ord(mark) + 0xFEE0: ord(mark) for mark in "<>{}\\"}
+
+
+def label_cues(path: Path, on_error: OnError) -> Records:
+    """SubRip or WebVTT. A cue's `video` is None unless `divid search` named it."""
+    text, cues = read_text(path), []
+    is_vtt = text.lstrip().startswith("WEBVTT")
+    for line, (times, *words) in _cues(path, text, on_error):
+        with reading(path, line, on_error):
+            if not (clocks := _TIMES.fullmatch(times)):
+                raise ValueError(f"{times!r:.80} are not a cue's times; write 00:01:05,500 --> 00:01:09,000")
+            if not (said := _plain(" ".join(words), is_vtt)):
+                raise ValueError("this cue has no text")
+            cues.append((line, said, [tuple(map(clock_seconds, clocks.groups()))]))
+    searched = all(_HIT.fullmatch(said) for _, said, _ in cues)
+    for line, said, spans in cues:
+        hit = _HIT.fullmatch(said if is_vtt else said.translate(_FULL_WIDTH)) if searched else None
+        yield line, {"query": hit[1] if hit else said, "video": hit and hit[2], "spans": spans}
+
+
+def _cues(path: Path, text: str, on_error: OnError) -> Iterator[tuple[int, list[str]]]:
+    """Each cue's lines, from its times on.
+
+    pysubs2 would not do for this: it gives no line, and takes a cue whose times are mistyped, a cue's name and a note
+    for more text of the cue before.
+    """
+    line, done = 1, 0
+    for block in re.finditer(r"^.*\S.*(?:\n.*\S.*)*", text.replace("\x1a", " ").replace("\ufeff", " "), re.MULTILINE):
+        line, done = line + text.count("\n", done, block.start()), block.start()
+        lines = [each.strip() for each in block[0].split("\n")]
+        starts = [place for place, each in enumerate(lines) if _ARROW.match(each)]
+        if not _NO_CUE.match(lines[0]) and (not starts or starts[0] > 1):
+            advice = "a cue is a line of times, such as 00:01:05,500 --> 00:01:09,000, then its text with no blank line"
+            on_error(ValueError(f"{path}:{line}: {' '.join(lines)!r:.80} belongs to no cue; {advice}"))
+        for start, following in zip(starts, [*starts[1:], None], strict=False):
+            own = lines[start:following]  # With no blank line between cues, the next one's number ends this one.
+            yield line + start, own[:-1] if following and own[-1].isdecimal() else own
+
+
+def _plain(text: str, is_vtt: bool) -> str:
+    """Without tags such as <i>, <v Ann>, <00:01.000> and {\\an8}."""
+    text = re.sub(r"</?[A-Za-z][^<>]*>|<[\d:.]+>|\{\\[^{}]*\}", "", text)
+    return " ".join((html.unescape(text) if is_vtt else text).split())

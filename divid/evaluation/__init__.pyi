@@ -1,0 +1,9 @@
+from .benchmark import Benchmark as Benchmark
+from .benchmark import load_benchmark as load_benchmark
+from .judge import Judge as Judge
+from .metrics import grounding_metrics as grounding_metrics
+from .metrics import iop as iop
+from .metrics import iou as iou
+from .report import Report as Report
+from .run import evaluate as evaluate
+from .scoring import score as score

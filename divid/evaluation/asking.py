@@ -1,0 +1,178 @@
+"""Putting one video's questions to a model, all on one encoding."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from divid.data.samples import Sample
+from divid.data.tasks import recast, to_messages
+from divid.evaluation.candidate import seeded
+from divid.evaluation.cgbench import CGBenchPrompts
+from divid.evaluation.groups import Group, system_message
+from divid.evaluation.results import Result, VideoResults
+from divid.evaluation.wordings import Wording
+from divid.inference.answer import Answer
+from divid.inference.encoded.encoding import check_fits
+from divid.inference.model import VideoModel
+from divid.inference.toolkit import open_clip
+from divid.inference.video import Video
+from divid.model.processing.script import Script
+from divid.model.running import evaluating
+from divid.storage.versions import located
+from divid.video.types import Clip
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asker:
+    """A model and how it is asked. A group's results depend on these and on nothing that came before it."""
+
+    candidate: VideoModel
+    frames: int
+    max_new_tokens: int
+    batch_size: int
+    official: CGBenchPrompts | Wording | None = None  # In place of the model's own prompts.
+
+    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, Future[Clip | None]]]:
+        """Each group with its frames. While the caller works on one, a thread decodes the next."""
+        with ThreadPoolExecutor(1, "divid-decoder") as thread:
+            clips = (thread.submit(self._decode, group.first) for group in groups)
+            upcoming = next(clips, None)
+            for group in groups:
+                assert upcoming is not None
+                current, upcoming = upcoming, next(clips, None)
+                yield group, current
+
+    def answer(self, group: Group, clip: Clip | None) -> VideoResults:
+        """Answer every question of the group."""
+        first = group.first
+        with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
+            if clip is None:
+                return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
+            video = open_clip(self.candidate, clip, first.start, first.end, self._system(first))
+            answers = self._answers(video, group.samples)
+        results = [_result(sample, answers[sample.id]) for sample in group.samples]
+        return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)
+
+    def _system(self, sample: Sample) -> str | None:
+        if not isinstance(self.official, Wording) or self.official.system is None:
+            return system_message(sample)
+        try:
+            Script(self.candidate.processor).video([0.0], self.official.system)
+        except ValueError as error:
+            warnings.warn(f"{error}, so the benchmark's instruction stands only in each prompt", stacklevel=1)
+            return None
+        return self.official.system
+
+    def _decode(self, sample: Sample) -> Clip | None:
+        if sample.source is None:
+            return None
+        stream = Script(self.candidate.processor).stream(sample.source, self.frames, start=sample.start, end=sample.end)
+        if self.candidate.model.config.framework != "aks":  # It shows the model only those that it chooses.
+            check_fits(self.candidate.model, self.candidate.processor, stream, self._system(sample))
+        return stream.clip()
+
+    def _answers(self, video: Video, samples: list[Sample]) -> dict[str, Answer]:
+        options: dict[str, Any] = {"max_new_tokens": self.max_new_tokens, "batch_size": self.batch_size}
+        if isinstance(self.official, Wording):
+            return self._worded_answers(self.official, video, samples)
+        if self.official is not None:
+            return self._official_answers(self.official, video, samples, options)
+        chats = {sample.id: self._chat(sample) for sample in samples if sample.query is None}
+        questions = {id: chat[-1]["content"] for id, chat in chats.items() if not _has_history(chat)}
+        answers = dict(zip(questions, video.ask_many(list(questions.values()), **options), strict=True))
+        answers |= {id: self._continue(video, chat) for id, chat in chats.items() if _has_history(chat)}
+
+        queries = {sample.id: query for sample in samples if (query := self._query(sample))}
+        for id, found in zip(queries, video.ground_many(list(queries.values()), **options), strict=True):
+            answers[id] = _with_evidence(answers[id], found) if id in answers else found
+        return answers
+
+    def _worded_answers(self, wording: Wording, video: Video, samples: list[Sample]) -> dict[str, Answer]:
+        opening = Script(self.candidate.processor).answer(wording.opening) if wording.opening else []
+        answers = {}
+        for first in range(0, len(samples), self.batch_size):
+            batch = samples[first : first + self.batch_size]
+            replies = video.ask_many(
+                [wording.write(sample, video.times) for sample in batch],
+                max_new_tokens=len(opening) + self.max_new_tokens,
+                batch_size=self.batch_size,
+                logits_processor=[_Opening(opening)],
+            )
+            for sample, reply in zip(batch, replies, strict=True):
+                answers[sample.id] = replace(reply, text=wording.kept(reply.text))
+        return answers
+
+    def _official_answers(
+        self, prompts: CGBenchPrompts, video: Video, samples: list[Sample], options: dict[str, Any]
+    ) -> dict[str, Answer]:
+        """One prompt for each answer, and another for its clues."""
+        answers = video.ask_many([prompts.write("long_acc", sample, video.times) for sample in samples], **options)
+        if self._grounded_apart(samples[0]):
+            clues = video.ground_many([str(sample.question) for sample in samples], **options)
+        else:
+            clues = video.ask_many([prompts.write("miou", sample, video.times) for sample in samples], **options)
+        return dict(zip((sample.id for sample in samples), map(_with_evidence, answers, clues), strict=True))
+
+    def _grounded_apart(self, sample: Sample) -> bool:
+        """A model that cannot write timestamps only answers the question; its frame scores give the span."""
+        return sample.task == "grounded_qa" and not self.candidate.model.config.writes_timestamps
+
+    def _query(self, sample: Sample) -> str | None:
+        return sample.question if self._grounded_apart(sample) else sample.query
+
+    def _chat(self, sample: Sample) -> Messages:
+        """The words of training, without the answer."""
+        asked = recast(sample, "qa") if self._grounded_apart(sample) else sample
+        return to_messages(asked, self.candidate.processor.prompts)[:-1]
+
+    def _continue(self, video: Video, chat: Messages) -> Answer:
+        """The last turn of a chat. Earlier turns keep the sample's own answers."""
+        *earlier, question = (message["content"] for message in chat if message["role"] != "system")
+        turns = list(zip(earlier[::2], earlier[1::2], strict=True))
+        return video.chat(turns).ask(question, max_new_tokens=self.max_new_tokens)
+
+    def _answer_without_video(self, sample: Sample) -> Result:
+        model, processor, chat = self.candidate.model, self.candidate.processor, self._chat(sample)
+        inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True).to(model.device)
+        stop = model.generation_config.eos_token_id or Script(processor).stop_id
+        options = {"do_sample": False, "eos_token_id": stop, "pad_token_id": Script(processor).pad_id}
+        with evaluating(model):
+            output = model.generate(**inputs, max_new_tokens=self.max_new_tokens, **options)
+        tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+        text = processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        stopped = tokens[-1] in (stop if isinstance(stop, list) else [stop])
+        return Result(id=sample.id, question=chat[-1]["content"], text=text, truncated=not stopped)
+
+
+class _Opening:
+    """A logits processor that makes the answers of one batch begin with these tokens."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = iter(tokens)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if (token := next(self._tokens, None)) is not None:
+            scores = torch.full_like(scores, -torch.inf)
+            scores[:, token] = 0
+        return scores
+
+
+def _has_history(chat: Messages) -> bool:
+    return any(message["role"] == "assistant" for message in chat)
+
+
+def _with_evidence(answer: Answer, found: Answer) -> Answer:
+    truncated = answer.truncated or found.truncated
+    return replace(answer, spans=found.spans, source=found.source, scores=found.scores, truncated=truncated)
+
+
+def _result(sample: Sample, answer: Answer) -> Result:
+    places = {time: index for index, time in enumerate(answer.times)}
+    keyframes = [[places[time] for time in layer] for layer in answer.keyframes]
+    return Result.model_validate(vars(answer) | {"id": sample.id, "keyframes": keyframes})

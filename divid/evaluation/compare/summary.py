@@ -1,0 +1,67 @@
+"""From each method's outcomes to its row of results."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from divid.bench.tables import Row, markdown
+from divid.evaluation.compare.asking import Outcome
+from divid.evaluation.compare.cases import Case
+from divid.evaluation.compare.methods import Method
+from divid.evaluation.report import intervals
+
+_Z = 1.959964  # for 95%
+
+
+def summarise(method: Method, cases: Sequence[Case], own: Sequence[Outcome], source: Sequence[Outcome]) -> Row:
+    """Each figure is [value, low, high]. A percentage has its 95% interval, and the wait its shortest and longest."""
+    right, same, shares = list[bool](), list[bool](), list[float]()
+    for case, ours, theirs in zip(cases, own, source, strict=True):
+        for question, reply, sources in zip(case.questions, ours.replies, theirs.replies, strict=True):
+            right.append(question.is_right(reply))
+            same.append(question.reading(reply) == question.reading(sources))
+        shares += [100 * np.equal(*pair).mean().item() for pair in zip(ours.tokens, theirs.tokens, strict=True)]
+    waits = [outcome.wait_s for outcome in own if outcome.wait_s is not None]
+    return {
+        "method": method.name,
+        "settings": method.settings,
+        "llm_flops": method.flops,
+        "right": wilson(sum(right), len(right)),
+        "same_answer": wilson(sum(same), len(same)),
+        "same_token": [fmean(shares), *intervals({"": np.array(shares)}, range(len(shares)))[""]],
+        "wait_s": [fmean(waits), min(waits), max(waits)],
+        "questions": len(right),
+        "plain_questions": len(shares),
+        "videos": len(waits),
+    }
+
+
+def wilson(hits: int, count: int) -> list[float]:
+    """A percentage and its interval. Unlike a bootstrap's, that has a width where all answers are right."""
+    middle = (hits + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)
+    return [100 * hits / count, 100 * max(middle - reach, 0), 100 * min(middle + reach, 1)]
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    """The rows as a table for people, under a line that says what they rest on."""
+
+    def ranged(figure: Sequence[float], digits: int = 0) -> str:
+        return "{:.{digits}f} ({:.{digits}f} to {:.{digits}f})".format(*figure, digits=digits)
+
+    table = [
+        {
+            "method": row["method"],
+            "budget": row["settings"].get("budget"),
+            "LLM GFLOP": row["llm_flops"] / 1e9,
+            "right (%)": ranged(row["right"]),
+            "same answer (%)": ranged(row["same_answer"]),
+            "same token (%)": ranged(row["same_token"]),
+            "wait (s)": ranged(row["wait_s"], 1 if row["wait_s"][0] >= 10 else 2),
+        }
+        for row in rows
+    ]
+    counts = "Videos: {videos:,}. Questions: {questions:,}, and {plain_questions:,} plain ones".format(**rows[0])
+    return f"{counts}. In brackets are 95% intervals, and the range of the waits.\n\n{markdown(table)}"

@@ -1,0 +1,1 @@
+"""Divid as a model of lmms-eval."""

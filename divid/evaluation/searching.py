@@ -1,0 +1,45 @@
+"""Answering one video's queries with `divid search`, in place of the model's own grounding."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+
+from divid.data.prompts import Prompts
+from divid.evaluation.groups import Group
+from divid.evaluation.results import Result, VideoResults
+from divid.searching.searcher import Searcher
+from divid.video.read import stream_frames
+
+
+class SearchAsker:
+    """It serves as an `Asker`. A benchmark's queries do occur, so a search that finds nothing gives its best guess."""
+
+    def __init__(self, searcher: Searcher) -> None:
+        self._searcher = searcher
+
+    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, SimpleNamespace]]:
+        """The index decodes as it goes, so the whole search stands where a video may prove unreadable."""
+        return ((group, SimpleNamespace(result=partial(self._search, group))) for group in groups)
+
+    def answer(self, group: Group, results: VideoResults) -> VideoResults:
+        return results
+
+    def _search(self, group: Group) -> VideoResults:
+        first, queries = group.first, [str(sample.query) for sample in group.samples]
+        assert first.source is not None
+        duration = stream_frames(first.source, 1, start=first.start, end=first.end).duration  # It checks the window.
+        found = self._searcher.ground(first.source, queries, first.start or 0, first.end or duration)
+        results = [
+            Result(
+                id=sample.id,
+                question=query,
+                text=Prompts().answer_grounding(spans),
+                truncated=False,
+                spans=spans,
+                source="scores",
+                scores=profile.logits.tolist(),
+            )
+            for sample, query, (spans, profile) in zip(group.samples, queries, found, strict=True)
+        ]
+        times = found[0][1].moments.tolist()
+        return VideoResults(stamp=group.stamp(), duration=duration, times=times, results=results)

@@ -1,0 +1,103 @@
+"""Generating answers on a cache that holds a video."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, TextStreamer
+
+from divid.inference.encoded.verdict import check_finite
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing.processor import DividProcessor
+from divid.model.processing.script import Script
+from divid.model.processing.tokens import Tokens, pad
+from divid.model.rows.cache import DividCache
+from divid.model.rows.plan import Evidence
+
+
+class Reply(NamedTuple):
+    """One sequence's new tokens, and what the layers chose for its last turn."""
+
+    tokens: list[int]  # with the one that stopped it
+    stopped: bool
+    scores: Tensor  # [layers, frames]
+    keyframes: list[list[int]]
+    gates: Tensor  # [layers with a router, voters]
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, receive: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._receive, self._held, self._begun = receive, "", False
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """White space waits for what follows it, so that the pieces add up to the stripped answer."""
+        text = self._held + text if self._begun else text.lstrip()
+        if shown := text.rstrip():
+            self._receive(shown)
+            self._begun = True
+        self._held = text[len(shown) :]
+
+
+class _Peak:
+    """A logits processor that changes nothing. It keeps the greatest logit on its device, to be checked once."""
+
+    def __init__(self) -> None:
+        self.value = torch.zeros(())
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.value = torch.maximum(self.value, scores.amax())
+        return scores
+
+
+def generate(
+    model: DividForConditionalGeneration,
+    processor: DividProcessor,
+    cache: DividCache,
+    seen: Sequence[int],
+    continuations: Sequence[Tokens],
+    stream: Callable[[str], object] | None = None,
+    **options: Any,
+) -> list[Reply]:
+    """Answer each continuation of the tokens `seen`, for which `cache` holds one conversation each."""
+    if options.get("num_return_sequences", 1) != 1:
+        raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
+    script = Script(processor)
+    new = pad(continuations, [0] * len(continuations), script.pad_id)
+    past = torch.tensor(seen).expand(len(continuations), -1)
+    before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
+    inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
+    if model.device.type != "meta":  # The masks stay on the host, which reads them.
+        inputs["input_ids"] = inputs["input_ids"].to(model.device)
+    if (given := options.pop("generation_config", None)) is not None:
+        options |= {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"}
+    options = {"do_sample": False, "pad_token_id": script.pad_id, **options, "return_dict_in_generate": False}
+    options.setdefault("eos_token_id", model.generation_config.eos_token_id or script.stop_id)
+    if stream is not None:
+        options["streamer"] = _Streamer(processor.tokenizer, stream)
+    evidence, peak = Evidence(), _Peak()
+    options["logits_processor"] = LogitsProcessorList([peak, *(options.get("logits_processor") or ())])
+    output = model.generate(**inputs, cache=cache, evidence=evidence, **options)
+    check_finite(peak.value)
+
+    stops = set(torch.tensor(options["eos_token_id"]).view(-1).tolist())
+    beams = (1 + max(evidence.sequences)) // len(continuations)
+    last_turn = {sequence // beams: turn for turn, sequence in enumerate(evidence.sequences)}
+    chosen = (evidence.scores, evidence.keyframes, evidence.spatial_gates)
+    scores, keyframes, gates = (_to_host(values, len(evidence.sequences)) for values in chosen)
+    replies = []
+    for sequence, tokens in enumerate(output[:, inputs["input_ids"].shape[1] :].tolist()):
+        stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+        turn = last_turn[sequence]
+        replies.append(Reply(tokens[:stop], stop is not None, scores[turn], keyframes[turn].tolist(), gates[turn]))
+    return replies
+
+
+def _to_host(values: dict[int, list[Tensor]], turns: int) -> list[Tensor]:
+    """Each turn's [layers, ...], in one copy. They are empty for a model that has no spatial branch."""
+    if not values:
+        return [torch.empty(0, 0)] * turns
+    first = next(iter(values.values()))
+    parts = [part.to(first[0].device) for layer in values.values() for part in layer]
+    return list(torch.cat(parts).cpu().view(len(values), -1).split([len(part) for part in first], dim=1))

@@ -1,0 +1,188 @@
+"""A model that is ready to open videos."""
+
+import math
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from divid import __version__
+from divid.hub.checkpoints import choose_device
+from divid.inference.chosen import ChosenVideo
+from divid.inference.encoded.encoding import Encoded, check_fits, encode
+from divid.inference.encoded.file import OtherModelError, read, write
+from divid.inference.encoded.identity import model_digest
+from divid.inference.encoded.shelf import DiskShelf
+from divid.inference.focus import LONG_S, too_sparse
+from divid.inference.long import LongVideo
+from divid.inference.video import Video
+from divid.model.backbones.language import head_dim
+from divid.model.loading.folders import load_pretrained
+from divid.model.loading.version_1 import as_version_1
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing.processor import DividProcessor
+from divid.model.processing.script import Script
+from divid.ops.diagnosis import backend_for
+from divid.progress import progress
+from divid.searching.encoder import Matcher
+from divid.searching.index import Index
+from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
+from divid.storage.files import StrPath
+from divid.video.fingerprint import fingerprint
+from divid.video.sources import open_reel
+from divid.video.types import Clip, Source, Times
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class VideoModel:
+    """A model with its processor. `divid.load` makes one; so can you, from a model that you hold already."""
+
+    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor) -> None:
+        self.model, self.processor = model, processor
+        self._earlier: tuple[str, list[DividForConditionalGeneration]] = "", []  # made for `reopen`, from this hash
+        self._matchers: dict[StrPath | None, Matcher] = {}
+
+    @property
+    def backend(self) -> str:
+        """The operators' back end that this model runs on: "cuda", "cpu" or "torch"."""
+        return backend_for(self.model.device, self.model.dtype, head_dim(self.model.config.text_config))
+
+    def open(
+        self,
+        source: Source,
+        *,
+        frames: int | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        times: Times | None = None,
+        reader: str = "pyav",
+        system: str | None = None,
+        cache: bool = False,
+        focus: bool = True,
+        encoder: StrPath | None = None,
+    ) -> Video:
+        """Run the tower and the video's rows once, for any number of questions.
+
+        Args:
+            source: Anything that `read_frames` takes, with its `start`, `end`, `times` and `reader`.
+            frames: How many frames to read; by default the model's `num_frames`.
+            system: A system message, which comes before the video.
+            cache: Whether to keep the result on disk, and to look there first.
+            focus: Whether to index a long video, whose frames would fall far apart, and give each question its own.
+            encoder: The SigLIP model that indexes it, as in `divid.search`, or that scores the frames for AKS.
+        """
+        count = self.processor.num_frames if frames is None else frames
+        if self.model.config.framework == "aks":
+            clip = Script(self.processor).read(source, count, start=start, end=end, times=times, reader=reader)
+            return self._chosen(clip, start, end, system, encoder)
+        encoded = partial(self._encoded, count=count, reader=reader, system=system, cache=cache, start=start, end=end)
+        in_memory = isinstance(source, np.ndarray | Clip)  # Those frames are the caller's own choice already.
+        reel = open_reel(source, times=times, reader=reader) if focus and not in_memory else None
+        if reel is not None and reel.duration > LONG_S:
+            stream = Script(self.processor).stream(source, count, start=start, end=end, times=times, reader=reader)
+            check_fits(self.model, self.processor, stream, system)
+            window = float(start or 0), float(min(end or math.inf, reel.duration))
+            if (advice := too_sparse(reel, *window, count)) and (matcher := self._matcher(encoder, advice)):
+                index = Index(matcher, source, times=times, cache=cache)
+                return LongVideo(self, index, window, stream.clip(), partial(encoded, times=None))
+        return Video(self, encoded(source, times=times))
+
+    def _chosen(
+        self, clip: Clip, start: float | None, end: float | None, system: str | None, encoder: StrPath | None = None
+    ) -> Video:
+        return ChosenVideo(self, self._loaded_matcher(encoder), clip, start, end, system)
+
+    def _loaded_matcher(self, name: StrPath | None) -> Matcher:
+        if name not in self._matchers:
+            self._matchers[name] = Matcher(name, self.model.device)
+        return self._matchers[name]
+
+    def _matcher(self, name: StrPath | None, problem: str) -> Matcher | None:
+        """Say what is done about the `problem`. A machine that cannot get the default encoder does without."""
+        try:
+            self._loaded_matcher(name)
+            remedy = "so each question sees the passages that it finds and an even spread"
+        except FileNotFoundError as error:
+            if name is not None:
+                raise
+            remedy = f"and stay so, because it cannot be indexed: {error}"
+        warnings.warn(f"{problem}, {remedy}; --no-focus or focus=False asks for the even spread alone", stacklevel=3)
+        return self._matchers.get(name)
+
+    def _encoded(
+        self,
+        source: Source,
+        count: int,
+        times: Times | None,
+        reader: str,
+        system: str | None,
+        cache: bool,
+        start: float | None,
+        end: float | None,
+    ) -> Encoded:
+        def fresh() -> Encoded:
+            stream = Script(self.processor).stream(source, count, start=start, end=end, times=times, reader=reader)
+            return encode(self.model, self.processor, stream, start, end, system)
+
+        if not cache:
+            return fresh()
+        model_hash, how = model_digest(self.model, self.processor), (count, start, end, reader, system)
+        key = digest(__version__, model_hash, self.model.device.type, fingerprint(source, times=times), *how)
+        disk = DiskCache(cache_home() / "videos", cache_limit_bytes())
+        if (encoded := disk.get(key, lambda path: read(path, self.model, model_hash))) is None:
+            made = encoded = fresh()
+            disk.put(key, lambda path: write(made, model_hash, path))
+        encoded.frames.shelf = DiskShelf(disk, key)
+        return encoded
+
+    def reopen(self, path: StrPath) -> Video:
+        """Read what `Video.save` wrote. It must come from this very model.
+
+        A file that a VLM's conversion wrote in format version 1 answers with that conversion's settings, as it did.
+        """
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"{path}: no such file")
+        model_hash = model_digest(self.model, self.processor)
+        try:
+            return Video(self, read(Path(path), self.model, model_hash))
+        except OtherModelError:
+            if self._earlier[0] != model_hash:
+                self._earlier = model_hash, list(as_version_1(self.model))
+            for earlier in self._earlier[1]:
+                with suppress(OtherModelError):
+                    encoded = read(Path(path), earlier, model_digest(earlier, self.processor))
+                    return Video(VideoModel(earlier, self.processor), encoded)
+            raise
+
+
+def load(
+    model: StrPath | None = None,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    **settings: Any,
+) -> VideoModel:
+    """Load a model to ask videos questions.
+
+    Args:
+        model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-256M.
+        device: By default a GPU if there is one.
+        dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
+        settings: Any of `DividConfig`'s, such as `num_keyframes`.
+    """
+    place = choose_device(device)
+    if dtype is None:
+        native_bf16 = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
+        dtype = torch.bfloat16 if native_bf16 else torch.float32
+    if isinstance(dtype, str) and dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}; choose from {', '.join(_DTYPES)}")
+    with progress("Loading the model"):
+        network, processor = load_pretrained(
+            model, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **settings
+        )
+        return VideoModel(network.to(place).eval(), processor)

@@ -1,0 +1,43 @@
+"""A video of which each question sees other frames."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from divid.inference.answer import Answer
+from divid.inference.video import Chat, Video, checked
+
+
+class PerQuestionVideo(Video):
+    """A subclass says in `_seen_for` what the model reads for a text."""
+
+    def ask_many(self, questions: Sequence[str], **options: Any) -> list[Answer]:
+        asked = checked(questions, "question")
+        return [self._told(self._seen_for(text).ask_many([text], **options)[0]) for text in asked]
+
+    def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
+        return [self._told(self._seen_for(query).ground(query, **generation)) for query in checked(queries, "query")]
+
+    def chat(self, earlier: Sequence[tuple[str, str]] = ()) -> Chat:
+        return _Chat(self, earlier)
+
+    def _seen_for(self, text: str) -> Video:
+        raise NotImplementedError
+
+    def _told(self, answer: Answer) -> Answer:
+        """The answer as the caller gets it."""
+        return answer
+
+
+class _Chat(Chat):
+    """The first question that it is asked chooses the frames for all."""
+
+    def __init__(self, whole: PerQuestionVideo, earlier: Sequence[tuple[str, str]]) -> None:
+        self.history = []
+        self._whole, self._earlier = whole, earlier
+
+    def ask(self, question: str, **options: Any) -> Answer:
+        if not self.history:
+            super().__init__(self._whole._seen_for(checked([question], "question")[0]), self._earlier)
+        answer = self._whole._told(super().ask(question, **options))
+        self.history[-1] = answer
+        return answer

@@ -1,0 +1,231 @@
+"""An encoded video, and the questions that reuse it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from divid.data.spans import parse_spans
+from divid.inference.answer import Answer, word_gates
+from divid.inference.encoded.encoding import Encoded
+from divid.inference.encoded.file import write
+from divid.inference.encoded.identity import model_digest, weights_state
+from divid.inference.generating import Reply, generate
+from divid.inference.grounding import FrameScorer, best_span
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing.messages import check_text
+from divid.model.processing.processor import DividProcessor
+from divid.model.processing.script import Script
+from divid.model.processing.tokens import Tokens
+from divid.model.running import evaluating
+from divid.progress import track
+from divid.storage.files import StrPath, atomic_file
+from divid.storage.versions import located
+
+Stream = Callable[[str], object]
+
+_MAX_NEW_TOKENS = 256
+_GROUNDING_TOKENS, _THINKING_TOKENS = 96, 1024
+_BATCH_SIZE = 16
+
+
+class Owner(Protocol):
+    model: DividForConditionalGeneration
+    processor: DividProcessor
+
+
+class Video:
+    """A video that the model has read. Every question reads its rows in place; `VideoModel.open` makes one.
+
+    Where a method takes `generation`, that is any option of transformers' `generate`. The default is greedy.
+    """
+
+    def __init__(self, owner: Owner, encoded: Encoded) -> None:
+        self._belong_to(owner)
+        self._encoded = encoded
+        self._scorer: FrameScorer | None = None
+        self._likely: list[int] = []  # The frames on which an index expects the question's answer.
+
+    def _belong_to(self, owner: Owner) -> None:
+        self._owner = owner
+        self._lock = threading.RLock()  # Questions add their rows to the video's store. Other videos need not wait.
+        self._weights_then = weights_state(owner.model)
+
+    @property
+    def times(self) -> list[float]:
+        """When each frame that the model saw appears, in seconds of the whole video."""
+        return list(self._encoded.timeline.times)
+
+    @property
+    def duration(self) -> float:
+        """The whole video's length in seconds, also where a window of it was opened."""
+        return self._encoded.timeline.duration
+
+    @property
+    def window(self) -> tuple[float, float]:
+        """The start and end, in seconds, of the part that was opened."""
+        return self._encoded.timeline.start, self._encoded.timeline.end
+
+    @property
+    def thumbnails(self) -> NDArray[np.uint8]:
+        """The frames that the model saw, small: RGB [frames, height, width, 3]."""
+        return self._encoded.thumbnails.numpy()
+
+    def thumbnails_of(self, answer: Answer) -> NDArray[np.uint8]:
+        """One for each of an answer's `times`. In a long video, each question sees other frames."""
+        return self.thumbnails
+
+    def ask(
+        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+    ) -> Answer:
+        """Answer one question. `stream` is called with each new piece of the text."""
+        return self.chat().ask(question, max_new_tokens=max_new_tokens, stream=stream, **generation)
+
+    def ask_many(
+        self,
+        questions: Sequence[str],
+        *,
+        max_new_tokens: int = _MAX_NEW_TOKENS,
+        batch_size: int = _BATCH_SIZE,
+        **generation: Any,
+    ) -> list[Answer]:
+        """Answer each question by itself, `batch_size` at a time."""
+        questions = checked(questions, "question")
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
+        model, processor, answers = self._owner.model, self._owner.processor, []
+        for first in track(range(0, len(questions), batch_size), "Answering"):
+            batch = questions[first : first + batch_size]
+            prompts = [Script(processor).question(question) for question in batch]
+            with self._running():
+                cache, seen = self._encoded.cache.fork([0] * len(batch)), self._encoded.tokens
+                replies = generate(model, processor, cache, seen, prompts, max_new_tokens=max_new_tokens, **generation)
+                del cache  # Frees its rows for the next batch.
+            answers += [self._answer(q, p.ids, reply) for q, p, reply in zip(batch, prompts, replies, strict=True)]
+        return answers
+
+    def ground(self, query: str, **generation: Any) -> Answer:
+        """Find when `query` happens: from the model's text if it was trained to write spans, else from frame scores."""
+        return self.ground_many([query], **generation)[0]
+
+    def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
+        """`ground` for each query, in batches."""
+        queries = checked(queries, "query")
+        model, processor, timeline = self._owner.model, self._owner.processor, self._encoded.timeline
+        if model.config.writes_timestamps:
+            prompts = [processor.prompts.ask_grounding(query) for query in queries]
+            most = (
+                _THINKING_TOKENS
+                if Script(processor).invites_thinking(processor.prompts.grounding)
+                else _GROUNDING_TOKENS
+            )
+            answers = self.ask_many(prompts, **({"max_new_tokens": most} | generation))
+            return [replace(answer, question=query) for answer, query in zip(answers, queries, strict=True)]
+        if not queries:
+            return []
+        with self._running():
+            scorer = self._scorer = self._scorer or FrameScorer(model, processor, self._encoded, self._likely)
+            with self._encoded.frames.only(scorer.asked):  # For the keyframes and the gates, at no cost in the tower.
+                evidence = self.ask_many(queries, **(generation | {"max_new_tokens": 1}))
+        answers = []
+        for query, answer in track(zip(queries, evidence, strict=True), "Grounding", len(queries)):
+            with self._running():
+                scores = scorer.scores(query)
+            spans = [best_span(scores, timeline, fitted=model.config.shortlist > 0)]
+            text = processor.prompts.answer_grounding(spans)
+            answers.append(replace(answer, text=text, spans=spans, source="scores", truncated=False, scores=scores))
+        return answers
+
+    def chat(self, earlier: Sequence[tuple[str, str]] = ()) -> "Chat":
+        """Start a conversation in which each question sees the turns before it.
+
+        Args:
+            earlier: (question, answer) pairs that count as said already.
+        """
+        return Chat(self, earlier)
+
+    def save(self, path: StrPath) -> None:
+        """Write the encoded video to a file for `VideoModel.reopen`."""
+        with located(str(path)), self._running(), atomic_file(path) as partial:
+            write(self._encoded, model_digest(self._owner.model, self._owner.processor), partial)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock, evaluating(self._owner.model):
+            if weights_state(self._owner.model) != self._weights_then:
+                raise ValueError("the model has changed since this video was opened; open it again")
+            yield
+
+    def _answer(self, question: str, voters: list[int], reply: Reply, later_turn: bool = False) -> Answer:
+        processor, timeline = self._owner.processor, self._encoded.timeline
+        text = processor.tokenizer.decode(reply.tokens, skip_special_tokens=True).strip()
+        spans = parse_spans(text, duration=timeline.end)
+        own = Script(processor).own_words(later_turn)
+        gates = reply.gates.mean(0)[own].tolist()
+        return Answer(
+            question=question,
+            text=text,
+            spans=[(max(start, timeline.start), end) for start, end in spans if end >= timeline.start],
+            truncated=not reply.stopped,
+            times=self.times,
+            scores=reply.scores.mean(0).tolist(),
+            keyframes=[[timeline.times[frame] for frame in layer] for layer in reply.keyframes],
+            gates=word_gates(processor.tokenizer, voters[own], gates) if gates else [],
+        )
+
+
+class Chat:
+    """A conversation about a video. A turn that fails or is interrupted leaves it as it was.
+
+    Attributes:
+        history: The answers so far, each with its question.
+    """
+
+    def __init__(self, video: Video, earlier: Sequence[tuple[str, str]] = ()) -> None:
+        self.history: list[Answer] = []
+        self._video = video
+        self._cache = video._encoded.cache
+        self._seen = video._encoded.tokens  # what the cache holds
+        self._unseen = Tokens()  # what arrives with the next question
+        script = Script(video._owner.processor)
+        for turn, (question, answer) in enumerate(earlier):
+            self._unseen.add(script.question(check_text(question, "a question"), turn > 0).ids, voting=True)
+            self._unseen.add(script.answer(check_text(answer, "an answer"), ended=True))
+
+    def ask(
+        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+    ) -> Answer:
+        """The next turn. The arguments are those of `Video.ask`."""
+        owner, later_turn = self._video._owner, bool(self.history or self._unseen.ids)
+        processor = owner.processor
+        turn = Script(processor).question(checked([question], "question")[0], later_turn)
+        new = Tokens(ids=self._unseen.ids + turn.ids, voters=self._unseen.voters + turn.voters)
+        new.labels = self._unseen.labels + turn.labels
+        with self._video._running():
+            cache = self._cache.fork()
+            options = {"max_new_tokens": max_new_tokens, **generation}
+            (reply,) = generate(owner.model, processor, cache, self._seen, [new], stream, **options)
+        answer = self._video._answer(question, turn.ids, reply, later_turn)
+
+        script = Script(processor)
+        new.add(reply.tokens + ([] if reply.tokens[-1] == script.stop_id else script.answer_end))
+        if len(cache.conversations) == 1:  # After a beam search the cache is not the winner's, so the turn runs again.
+            used = cache.columns - len(self._seen)
+            self._cache, self._seen = cache, self._seen + new.ids[:used]
+            new = Tokens(ids=new.ids[used:], voters=new.voters[used:], labels=new.labels[used:])
+        self._unseen = new
+        self.history.append(answer)
+        return answer
+
+
+def checked(texts: Sequence[str], name: str) -> list[str]:
+    if isinstance(texts, str):
+        raise TypeError(f"give a list of texts, not the one {name} {texts!r}")
+    checked = [check_text(text, f"the {name}") for text in texts]
+    if not all(text.strip() for text in checked):
+        raise ValueError(f"the {name} is empty")
+    return checked

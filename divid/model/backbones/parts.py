@@ -1,0 +1,65 @@
+"""What a backbone's file declares, and what a conversion gathers from its sources."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from divid.hub.checkpoints import load_weights
+from divid.hub.encoders import picture_settings
+from divid.storage.files import StrPath
+
+HALF_MEAN = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+@dataclass
+class Parts:
+    """What the sources give: weights under Divid's names, and settings for the config and the processor."""
+
+    given: Mapping[str, Any] = field(default_factory=dict)  # the user's settings, which will override these
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    processor: dict[str, Any] = field(default_factory=dict)
+
+    def take(self, model_class: Any, name: StrPath, renames: dict[str, str], **options: Any) -> Any:
+        """Load a source with its own class, and keep the weights under the prefixes in `renames`."""
+        source, _, spare = load_weights(model_class, name, **options)
+        self.unused += spare
+        for key, weight in source.state_dict().items():
+            old = next((old for old in renames if key.startswith(old)), None)
+            if old is None:
+                self.unused.append(key)
+            else:
+                self.weights[renames[old] + key.removeprefix(old)] = weight
+        return source
+
+    def take_normalisation(self, name: StrPath) -> None:
+        settings = picture_settings(name)
+        self.config |= {key: settings[key] for key in HALF_MEAN if settings.get(key)}
+
+
+class Vlm(NamedTuple):
+    """A kind of VLM that converts whole."""
+
+    name: str
+    take: Callable[[Parts, StrPath, torch.dtype | str], None]  # fills the parts from a checkpoint
+
+
+class TowerKind(NamedTuple):
+    """How to build one kind of tower and read its output."""
+
+    family: str  # its folder in transformers
+    class_name: str
+    class_tokens: int = 0  # rows before the patches
+    other_sizes: Mapping[str, bool] = {}  # the arguments with which it takes a picture of another size
+    keeps_aspect: bool = False  # whether it is called as Qwen-VL's, with flat patches and their grid
+
+    @property
+    def encoder(self) -> Any:
+        """The class."""
+        source = importlib.import_module(f"transformers.models.{self.family}.modeling_{self.family}")
+        return getattr(source, self.class_name)

@@ -1,0 +1,32 @@
+"""SmolVLM2, whole."""
+
+import torch
+import transformers
+
+from divid.data.prompts import Prompts
+from divid.model.backbones.parts import Parts, TowerKind, Vlm
+from divid.storage.files import StrPath
+
+
+def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
+    renames = {
+        "model.vision_model.": "tower.vision.",
+        "model.connector.modality_projection.proj.": "connector.linear_1.",
+        "model.text_model.": "model.",
+        "lm_head.": "lm_head.",
+    }
+    source = parts.take(transformers.SmolVLMForConditionalGeneration, name, renames, dtype=dtype).config
+    source.text_config.tie_word_embeddings = source.tie_word_embeddings
+    tower = source.vision_config
+    parts.config |= {"text_config": source.text_config, "vision_config": tower, "frame_token_id": source.image_token_id}
+    parts.config |= {"connector": "linear", "pixel_shuffle": source.scale_factor}
+    parts.config["keyframe_grid"] = tower.image_size // tower.patch_size // source.scale_factor
+    parts.processor = {
+        "frame_template": "\n{timestamp}<fake_token_around_image><global-img>{frame}<fake_token_around_image>",
+        "video_suffix": "\n\n",
+        "prompts": Prompts(timestamp="Frame from {time:.1f} second:"),
+    }
+
+
+VLMS = {"smolvlm": Vlm("SmolVLM2", _take)}
+TOWERS = {"smolvlm_vision": TowerKind("smolvlm", "SmolVLMVisionTransformer")}

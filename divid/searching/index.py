@@ -1,0 +1,190 @@
+"""A video's index: one embedding every few seconds, in parts that are made once and kept in the cache."""
+
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from divid.searching.encoder import Floats, Matcher
+from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
+from divid.storage.versions import check_version
+from divid.video.fingerprint import fingerprint
+from divid.video.read import frames_at
+from divid.video.sources import open_reel
+from divid.video.types import Clip, Reel, Seconds, Source, Times
+
+Window = tuple[float, float]
+
+EVERY_S = 2.0
+_FEWEST_FRAMES = 16  # A short video is sampled more densely.
+_FRAMES_A_PART = 64  # A kill loses at most these.
+_VERSION = 1
+_HEADER = "divid_index"
+_SETTLED_S = 2  # The coarsest clock of a file system. A newer file could change again and keep its times.
+
+
+@dataclass(frozen=True)
+class Profile:
+    """How well each moment matches one text. The moments are the middles of equal steps from `start` to `end`."""
+
+    logits: Floats
+    start: float
+    end: float
+
+    @property
+    def step(self) -> float:
+        return (self.end - self.start) / len(self.logits)
+
+    @property
+    def moments(self) -> Seconds:
+        return _moments((self.start, self.end), len(self.logits))
+
+    def within(self, start: float, end: float) -> "Profile":
+        """The steps that reach into this window."""
+        first = min(int(max(start - self.start, 0) / self.step), len(self.logits) - 1)
+        stop = max(math.ceil(min((end - self.start) / self.step, len(self.logits))), first + 1)
+        return Profile(self.logits[first:stop], self.start + first * self.step, self.start + stop * self.step)
+
+
+@dataclass(frozen=True)
+class _Part:
+    rows: NDArray[np.float16]
+    extent: Window  # from the video's first frame to its end
+    warnings: list[str]  # what the reader had said by then, without the file's name, which may change
+
+
+class Index:
+    """Only one part is in memory at a time. Without `cache`, all are, and the disk is left alone."""
+
+    def __init__(
+        self,
+        matcher: Matcher,
+        source: Source,
+        *,
+        times: Times | None = None,
+        every: float = EVERY_S,
+        cache: bool = True,
+    ) -> None:
+        self.matcher, self._source, self._times, self._every = matcher, source, times, every
+        self._disk = DiskCache(cache_home() / "index", cache_limit_bytes()) if cache else None
+        self._held: dict[int, _Part] = {}
+
+    @cached_property
+    def reel(self) -> Reel:
+        """The video itself. An index that is whole does not open it."""
+        if self._disk is not None:
+            _ = self._key  # Now, so that both are of the same file.
+        return open_reel(self._source, times=self._times)
+
+    def profiles(
+        self, texts: Floats, advance: Callable[[float], object] = lambda share: None, window: Window | None = None
+    ) -> list[Profile]:
+        """One for each embedded text. What the index lacks is made now; `advance` is told each part's share."""
+        logits, told, wanted = [], set[str](), None
+        if window is not None:
+            moments = _moments(self._extent, self._count(self._extent))
+            first, last = np.searchsorted(moments, window).clip(1, len(moments) - 1) - (1, 0)
+            wanted = range(first // _FRAMES_A_PART, last // _FRAMES_A_PART + 1)
+        for part in self._parts(wanted):
+            said = self.reel.told if "reel" in vars(self) else []
+            for text in (self._name + note for note in part.warnings if note not in told):
+                if text not in said:
+                    warnings.warn(text, stacklevel=1)
+            told.update(part.warnings)
+            logits.append(self.matcher.logits(texts, part.rows))
+            advance(len(part.rows) / self._count(part.extent) if wanted is None else 1 / len(wanted))
+        rows, (start, end) = np.concatenate(logits, axis=1), part.extent
+        if window is None or wanted is None:
+            return [Profile(row, start, end) for row in rows]
+        step = (end - start) / self._count(part.extent)
+        start += wanted.start * _FRAMES_A_PART * step
+        return [Profile(row, start, start + len(row) * step).within(*window) for row in rows]
+
+    def logits_at(self, text: Floats, moments: Seconds) -> Floats:
+        """Look at other moments than the index's own."""
+        frames = frames_at(self.reel, moments, self.matcher.size).frames
+        return self.matcher.logits(text[None], self.matcher.embed_frames(frames))[0]
+
+    def _parts(self, wanted: range | None) -> Iterator[_Part]:
+        """These parts, or all, in turn. While one is encoded, a thread decodes the next."""
+        number, stop = (0, 1) if wanted is None else (wanted.start, wanted.stop)
+        decoding: dict[int, Future[Clip]] = {}
+        with ThreadPoolExecutor(1, "divid-index") as thread:
+            while number < stop:
+                if (part := self._stored(number)) is None:
+                    moments = _moments(self._extent, self._count(self._extent))
+                    for ahead in (number, number + 1):
+                        own = moments[ahead * _FRAMES_A_PART :][:_FRAMES_A_PART]
+                        if len(own) and ahead not in decoding:
+                            decoding[ahead] = thread.submit(frames_at, self.reel, own, self.matcher.size)
+                    rows = self.matcher.embed_frames(decoding[number].result().frames)
+                    notes = [text.removeprefix(self._name) for text in self.reel.told]
+                    self._store(number, part := _Part(rows, self._extent, notes))
+                decoding.pop(number, None)
+                number, stop = number + 1, stop if wanted else math.ceil(self._count(part.extent) / _FRAMES_A_PART)
+                yield part
+
+    @property
+    def _extent(self) -> Window:
+        return float(self.reel.times[0]), self.reel.duration
+
+    @property
+    def _name(self) -> str:
+        return str(Path(self._source)) if isinstance(self._source, str | os.PathLike) else ""
+
+    def _count(self, extent: Window) -> int:
+        return max(math.ceil((extent[1] - extent[0]) / self._every), _FEWEST_FRAMES)
+
+    def _stored(self, number: int) -> _Part | None:
+        return self._held.get(number) if self._disk is None else self._disk.get(digest(self._key, number), _read)
+
+    def _store(self, number: int, part: _Part) -> None:
+        if self._disk is None:
+            self._held[number] = part
+        else:
+            self._disk.put(digest(self._key, number), lambda path: _write(part, path))
+
+    @cached_property
+    def _key(self) -> str:
+        return digest(_VERSION, self.matcher.identity, self._every, self._content())
+
+    def _content(self) -> str:
+        """Hours of video take long to hash, so a file's hash is kept for as long as the file is untouched."""
+        source, disk = self._source, self._disk
+        if disk is None or not isinstance(source, str | os.PathLike) or not Path(source).is_file():
+            return fingerprint(source, times=self._times)
+        status = Path(source).stat()
+        key = digest(str(Path(source).resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if (known := disk.get(key, Path.read_text)) is not None:
+            return known
+        settled, content = time.time() - status.st_ctime > _SETTLED_S, fingerprint(source)
+        if settled:
+            disk.put(key, lambda path: path.write_text(content))
+        return content
+
+
+def _moments(extent: Window, count: int) -> Seconds:
+    return np.linspace(*extent, 2 * count + 1)[1::2]
+
+
+def _write(part: _Part, path: Path) -> None:
+    header = {"version": _VERSION, "extent": part.extent, "warnings": part.warnings}
+    save_file({"rows": part.rows}, path, {_HEADER: json.dumps(header)})
+
+
+def _read(path: Path) -> _Part:
+    with safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()[_HEADER])
+        check_version(header["version"], _VERSION, "index")
+        return _Part(file.get_tensor("rows"), tuple(header["extent"]), header["warnings"])

@@ -1,0 +1,92 @@
+"""`divid.search`."""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from divid.searching.exports import check_places, write
+from divid.searching.files import video_files
+from divid.searching.findings import Findings, Hit
+from divid.storage.files import StrPath
+
+if TYPE_CHECKING:
+    from divid.inference.model import VideoModel
+
+
+def search(
+    videos: StrPath | Iterable[StrPath],
+    query: str | Sequence[str],
+    *,
+    top: int | None = None,
+    min_score: float = 0.5,
+    out: StrPath | None = None,
+    clips: StrPath | None = None,
+    every: float = 2.0,
+    encoder: StrPath | None = None,
+    model: "StrPath | VideoModel | None" = None,
+    check: bool = True,
+    device: str | None = None,
+    cache: bool = True,
+) -> list[Hit]:
+    """Find every occurrence of a thing, best first. The list is empty if there is none.
+
+    A file that cannot be read is named in a warning, and the rest are searched.
+
+    Args:
+        videos: Files, and folders whose videos are searched to any depth.
+        query: What to look for, or several such texts.
+        top: The most hits for each query.
+        min_score: The least score of a hit.
+        out: Also write the hits to this .csv, .srt, .vtt or .html file.
+        clips: Also cut each hit to a file in this folder.
+        every: The seconds between the index's frames. Anything briefer may be missed.
+        encoder: The SigLIP model that indexes, as a folder or a hub id; by default SigLIP2-base at 224 px.
+        model: The model that checks the candidates: what `divid.load` takes, or what it returned.
+        check: Whether it does. If not, the index alone decides.
+        device: By default a GPU if there is one.
+        cache: Whether to keep the index on disk, and to look there first.
+    """
+    options = {"encoder": encoder, "model": model, "check": check, "device": device, "cache": cache}
+    findings = run(videos, query, top=top, min_score=min_score, out=out, clips=clips, every=every, **options)
+    write(findings, out, clips)
+    return findings.hits
+
+
+def run(
+    videos: StrPath | Iterable[StrPath],
+    query: str | Sequence[str],
+    *,
+    top: int | None,
+    min_score: float,
+    out: StrPath | None,
+    clips: StrPath | None,
+    every: float,
+    **options: Any,
+) -> Findings:
+    """All but the writing. What can be refused is refused before PyTorch takes its seconds to load."""
+    queries = [query] if isinstance(query, str) else list(dict.fromkeys(query))
+    if not all(isinstance(text, str) for text in queries):
+        raise TypeError(f"a query must be text; got {queries!r:.80}")
+    if not queries or not all(text.strip() for text in queries):
+        raise ValueError("a query is empty")
+    if top is not None and (not isinstance(top, int) or top < 1):
+        raise ValueError(f"top is {top!r}; it must be a whole number of at least 1")
+    if not 0 <= min_score <= 1:
+        raise ValueError(f"min_score is {min_score!r}; it must be from 0 to 1")
+    if not 0.04 <= every < math.inf:
+        raise ValueError(f"every is {every!r}; it must be a number of seconds, at least 0.04")
+    check_places(out, clips)
+    findings = Findings(queries=queries)
+    paths = [videos] if isinstance(videos, str | PathLike) else videos
+    files = video_files(paths, findings.failures, but=None if clips is None else Path(clips))
+    from divid.searching.searcher import Searcher
+
+    Searcher(every=float(every), **options).search(files, findings, top, min_score)
+    if not findings.profiles:
+        raise ValueError("\n".join(findings.failures))
+    for failure in findings.failures:
+        warnings.warn(f"not searched: {failure}", stacklevel=3)
+    return findings

@@ -1,0 +1,110 @@
+"""What all of TRL's trainers need to take a Divid model."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from divid.extras import require
+from divid.model.loading.folders import load_pretrained
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing.processor import DividProcessor
+from divid.model.processing.script import Script
+from divid.model.running import unwrapped
+from divid.training.trl.head import add_head
+
+trl = require("trl", extra="trl", purpose="Training with TRL")
+
+
+def model_and_processor(model: Any, processor: Any, args: Any) -> tuple[Any, DividProcessor]:
+    """Both as objects. A name is opened as `divid.load` opens it, with `model_init_kwargs` as its settings."""
+    if isinstance(model, str | os.PathLike):
+        model, own = load_pretrained(model, **{"dtype": torch.float32} | (args.model_init_kwargs or {}))
+        processor, args.model_init_kwargs = processor or own, None
+    if not isinstance(unwrapped(model), DividForConditionalGeneration):
+        raise TypeError(f"model must be a Divid model or the name of one, not a {type(model).__name__}")
+    if not isinstance(processor, DividProcessor):
+        raise TypeError(f"processing_class must be the model's DividProcessor, not a {type(processor).__name__}")
+    return model, processor
+
+
+def refuse(args: Any, why: str, *names: str) -> None:
+    """Stop if any of these settings is on."""
+    for name in names:
+        if getattr(args, name, None):
+            raise ValueError(f"{name} does not work with Divid: {why}")
+
+
+def tokenizer_for_trl(model: Any, processor: DividProcessor) -> Any:
+    """What TRL gets while it sets up. From a processor it would expect images, and a template that it can probe."""
+    stops = torch.tensor(model.generation_config.eos_token_id or [], dtype=torch.int64).view(-1).tolist()
+    if (stop := Script(processor).stop_id) not in stops:  # The probe would find the end of a turn.
+        model.generation_config.eos_token_id = [*stops, stop]
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.chat_template = "{{ '' }}"
+    return tokenizer
+
+
+def needs_reference(model: Any, options: dict[str, Any]) -> bool:
+    """Under PEFT, TRL gets the reference by switching adapters."""
+    return model is unwrapped(model) and options.get("peft_config") is None
+
+
+def frozen_copy(model: Any) -> Any:
+    """The reference. TRL would load it by name, which a conversion or a model that is only in memory lacks."""
+    patched = {name: vars(model).pop(name) for name in ("forward", "_original_forward") if name in vars(model)}
+    try:
+        return copy.deepcopy(model).requires_grad_(False).eval()
+    finally:
+        vars(model).update(patched)
+
+
+def tower_learns(model: Any) -> bool:
+    return any(weight.requires_grad for weight in unwrapped(model).tower.parameters())
+
+
+class DividMixin:
+    """Comes before one of TRL's trainers among the bases."""
+
+    model: Any
+    accelerator: Any
+    train_dataset: Any
+
+    def _adopt(self, processor: DividProcessor, **head: Any) -> None:
+        """Call this once TRL has set up."""
+        self.processing_class: Any = processor  # Checkpoints get it, and so they load as models.
+        for model in self._models():
+            add_head(model, self.accelerator.autocast, **head)
+        rows = self.train_dataset
+        if hasattr(rows, "__len__") and "spans" in rows.column_names and any(rows["spans"]):
+            unwrapped(self.model).config.writes_timestamps = True
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._one_tower():
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._one_tower():
+            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+
+    def _send_telemetry(self) -> None:
+        """Divid reports to nobody."""
+
+    def _models(self) -> list[Any]:
+        both = (self.model, getattr(self, "ref_model", None))
+        return [unwrapped(self.accelerator.unwrap_model(model)) for model in both if model is not None]
+
+    @contextmanager
+    def _one_tower(self) -> Iterator[None]:
+        """A tower that learns runs in floats in the loss, so it must not run in int8 for sampling or the reference."""
+        configs = [model.config for model in self._models() if model.config.int8_tower and tower_learns(self.model)]
+        for config in configs:
+            config.int8_tower = False
+        try:
+            yield
+        finally:
+            for config in configs:
+                config.int8_tower = True
