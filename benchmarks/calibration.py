@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 import divid
-from divid.inference.encoded.encoding import encode
-from divid.inference.encoded.verdict import yes_against_no
+from divid.inference.encoded_video import encode
+from divid.model.verdict import yes_against_no
 from divid.searching.encoder import Matcher
 from divid.video import Clip, read_frames
 

@@ -25,9 +25,8 @@ from transformers import AutoModelForImageTextToText
 import divid
 from divid.evaluation.compare.cases import with_sign
 from divid.evaluation.compare.feature_cache import FeatureMemory
-from divid.model.loading.folders import DEFAULT_MODEL
-from divid.model.loading.version_1 import VERSION_1_SETTINGS
-from divid.model.processing.script import Script
+from divid.model.loading import DEFAULT_MODEL
+from divid.model.migration import VERSION_1_SETTINGS
 from divid.video import read_frames
 
 FRAMES, SIDE, SIGN_TOKENS, DESCRIPTION_TOKENS = 32, 512, 16, 40
@@ -88,7 +87,7 @@ def stock_wait(name, processor, frames):
 
 @torch.inference_mode()
 def log_probabilities(loaded, video, question, answer):
-    asked = Script(loaded.processor).question(question).ids
+    asked = loaded.processor.builder.question(question).ids
     tokens, voters = torch.tensor([asked + answer[:-1]]), torch.arange(len(asked) + len(answer) - 1)[None] < len(asked)
     output = loaded.model(tokens, voter_mask=voters, cache=video._encoded.cache.fork(), logits_to_keep=len(answer))
     return output.logits[0].log_softmax(-1)
@@ -100,7 +99,7 @@ def divergence(loaded, videos, references):
     for index, video in enumerate(opened(loaded, frames) for frames in videos):
         for question in PLAIN_QUESTIONS:
             if (index, question) not in references:
-                answer = Script(loaded.processor).answer(video.ask(question, max_new_tokens=DESCRIPTION_TOKENS).text)
+                answer = loaded.processor.builder.answer(video.ask(question, max_new_tokens=DESCRIPTION_TOKENS).text)
                 references[index, question] = answer, log_probabilities(loaded, video, question, answer)
             answer, true = references[index, question]
             values.append(

@@ -10,7 +10,7 @@ import time
 
 import divid
 from divid.evaluation import evaluate, load_benchmark
-from divid.model.loading.version_1 import VERSION_1_SETTINGS
+from divid.model.migration import VERSION_1_SETTINGS
 
 ROWS = {"The default": {}, "With no saving": VERSION_1_SETTINGS}
 

@@ -14,8 +14,8 @@ from divid import DividConfig, DividProcessor
 from divid.bench.models import LAYERS, TOWER_LAYERS, build, config_of
 from divid.bench.timing import wall_clock
 from divid.inference import VideoModel
+from divid.model.conversion import conversion_settings
 from divid.model.generation import graphs as _graphs
-from divid.model.loading.conversion import _untrained_settings
 from tests import tiny
 from tests.model.test_graphs import record
 
@@ -34,7 +34,7 @@ def default_model(small):
         connector="linear",
         pixel_shuffle=4,
         frame_token_id=3,
-        **_untrained_settings({}) | ({"num_frames": 3, "num_keyframes": 2, "shortlist": 2} if small else {}),
+        **conversion_settings({}) | ({"num_frames": 3, "num_keyframes": 2, "shortlist": 2} if small else {}),
     )
 
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from divid.data import Sample, to_messages, write_samples
-from divid.model.loading.folders import load_pretrained
-from divid.model.processing.script import Script
-from divid.model.processing.tokens import pad
+from divid.model.loading import load_pretrained
+from divid.model.prompt import pad
 from divid.training.job import Job
 from divid.training.run import trainer_for as DividTrainer
 from divid.video.write import write_video
@@ -39,7 +38,7 @@ def test_questions_on_one_video(device, race, report):
     features = torch.randn(frames, model.tower.grid**2, model.tower.width, device=device, dtype=dtype)
     dialogues = [to_messages(sample, processor.prompts) for sample in questions("v.mp4", QUESTIONS)]
     sequences = [
-        Script(processor).conversation(dialogue, np.arange(frames, dtype=float).tolist()) for dialogue in dialogues
+        processor.builder.conversation(dialogue, np.arange(frames, dtype=float).tolist()) for dialogue in dialogues
     ]
     labels = sum(label != -100 for tokens in sequences for label in tokens.labels)
     gradients = {}

@@ -61,7 +61,7 @@ def run(name: str, seed: int, samples: Path) -> None:
     from divid.data import to_messages
     from divid.evaluation import evaluate, load_benchmark
     from divid.model.counting import count_flops
-    from divid.model.loading.folders import load_pretrained
+    from divid.model.loading import load_pretrained
     from divid.storage.files import write_text
     from divid.training import train
 

@@ -2,7 +2,8 @@
 
 import torch.nn.functional as F
 
-from divid.model.variants import Selection, register_selection
+from divid.model.layer import Selection
+from divid.model.variants import register_selection
 
 
 @register_selection("smoothed")

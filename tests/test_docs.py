@@ -9,7 +9,7 @@ import typer
 
 from divid import cli
 from divid.data import Sample, write_samples
-from divid.model.loading import folders as _folders
+from divid.model import loading as _folders
 from divid.searching import encoder as _encoder
 from divid.video.write import write_video
 from tests import tiny

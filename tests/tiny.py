@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor
-from divid.model.loading.folders import save_pretrained
+from divid.model.loading import save_pretrained
 from divid.video import Clip
 
 CHATML = (
@@ -50,12 +50,13 @@ def build(seed=0, *, scramble=True, llm="qwen2", text=None, vision="siglip_visio
     """
     torch.manual_seed(seed)
     small = {"num_frames": 6, "num_keyframes": 2, "temporal_grid": 2, "keyframe_grid": 4, "frame_token_id": 3}
+    processor = DividProcessor(tokenizer(), prompts={"timestamp": "{time:.1f}s"})
     config = DividConfig(
         text_config=text_config(llm, **(text or {})),
         vision_config=vision_config(vision, **(tower or {})),
-        **(small | settings),
+        **(small | processor.prompt_settings() | settings),
     )
-    processor = DividProcessor(tokenizer(), prompts={"timestamp": "{time:.1f}s"}).match(config)
+    processor.match(config)
     model = DividForConditionalGeneration(config).eval()
     model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)
     with torch.no_grad():

@@ -13,8 +13,8 @@ from divid.bench.operators import assert_agree
 from divid.bench.setting import Setting
 from divid.bench.tables import Row
 from divid.bench.timing import Clock, Job, first_run, model_clock, race, time_inside
-from divid.model.generation.compat import CACHE_NAME
-from divid.model.rows.cache import Conversation, DividCache
+from divid.model.generation.hooks import CACHE_NAME
+from divid.model.kv_cache import DividCache
 
 MODELS = {"Divid": "divid", "Divid as written": "literal", "Slow-Fast": "slow_fast", "Full": "full"}
 _CPU_LAYERS = 2  # One like the 26 that are left out, and the last, which skips the video's rows.
@@ -34,17 +34,16 @@ class _Asker:
         output, self.seconds, self.peak_bytes = first_run(self.first, clock, setting.device)
         self.logits: Tensor = output.logits
         self._answering: DividCache = output[CACHE_NAME]
-        self._video = video = self._answering.fork()  # Without its text, it is what `open` keeps.
-        video.conversations, video.keyframes = [Conversation(prefix=video.conversations[0].prefix)], {}
+        assert self._answering.kv is not None
+        self._kv, self._prefix = self._answering.kv, self._answering.sequences[0].prefix
         self._token = torch.ones(1, 1, dtype=torch.long, device=setting.device)
-        self._replays = setting.on_gpu and model.config.framework != "literal"
+        self._replays = setting.on_gpu and model.method.can_be_captured
 
     def further(self) -> Tensor:
-        return first_token(self._model, {**self._question, "cache": self._video.fork()}).logits
+        return first_token(self._model, {**self._question, "cache": DividCache.on(self._kv, [self._prefix])}).logits
 
     def further_on_new_keyframes(self) -> Tensor:
-        assert self._video.store is not None
-        self._video.store.projections = None
+        self._kv.frames.projected.clear()
         return self.further()
 
     @torch.no_grad()

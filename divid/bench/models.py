@@ -11,9 +11,7 @@ from divid.bench.setting import Setting
 from divid.bench.shapes import ANSWER_ROWS, LEAD_ROWS, QUESTION_ROWS, TIMESTAMP_ROWS
 from divid.model.config import DividConfig
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.tokens import Tokens, pad
-from divid.model.variants.budgeted.budget import frames_kept
-from divid.model.variants.choice import video_rows_of
+from divid.model.prompt import Tokens, pad
 
 LAYERS, TOWER_LAYERS = 28, 39
 _NEUTRAL_ROWS = 16
@@ -64,13 +62,13 @@ def build_all(configs: Mapping[str, DividConfig], setting: Setting) -> dict[str,
 def inputs_for(model: Model, *, answered: bool = False, pixels: bool = False) -> dict[str, Tensor]:
     """One sample, with the tower's features unless `pixels`. Tokens stay on the host, where the model reads them."""
     config, vocabulary = model.config, model.config.text_config.vocab_size
-    rows, frames = video_rows_of(config), frames_kept(config)
-    tokens = Tokens(frames=frames, lead_rows=LEAD_ROWS)
+    rows, frames = model.method.frame_tokens(), model.method.frames_read()
+    tokens = Tokens(frames=frames, lead_tokens=LEAD_ROWS)
     tokens.add(_words(LEAD_ROWS, vocabulary))
     for frame in range(frames):
         tokens.add(_words(TIMESTAMP_ROWS, vocabulary, frame) + [config.frame_token_id] * rows.per_frame)
     tokens.add([config.frame_token_id] * rows.trailing(frames))
-    tokens.video_rows = len(tokens.ids) - LEAD_ROWS
+    tokens.video_tokens = len(tokens.ids) - LEAD_ROWS
     tokens.add(_words(QUESTION_ROWS, vocabulary), voting=True)
     tokens.add(_words(ANSWER_ROWS * answered, vocabulary), labelled=True)
     batch, generator = pad([tokens], [0], 0), torch.Generator().manual_seed(0)

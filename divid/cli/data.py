@@ -9,7 +9,7 @@ import typer
 from divid.storage.files import to_json
 
 if TYPE_CHECKING:
-    from divid.model.processing.processor import DividProcessor
+    from divid.model.processing import DividProcessor
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert, check and describe training data.")
 
@@ -99,8 +99,8 @@ def _processor(model: str) -> "DividProcessor":
     # A VLM has a processor of ours only once it is converted; a Divid model's weights need not be read.
     from divid.hub.checkpoints import model_type
     from divid.model.config import DividConfig
-    from divid.model.loading.folders import load_pretrained
-    from divid.model.processing.processor import DividProcessor
+    from divid.model.loading import load_pretrained
+    from divid.model.processing import DividProcessor
 
     is_divid = model_type(model) == DividConfig.model_type
     return DividProcessor.from_pretrained(model) if is_divid else load_pretrained(model)[1]

@@ -21,8 +21,8 @@ def init(
     check_new_folder(out)
     import torch
 
-    from divid.model.loading.conversion import from_backbones, from_vlm
-    from divid.model.loading.folders import save_pretrained
+    from divid.model.conversion import from_backbones, from_vlm
+    from divid.model.loading import save_pretrained
 
     torch.manual_seed(seed)
     model, processor = from_backbones(llm, vision) if llm and vision else from_vlm(vlm or "")

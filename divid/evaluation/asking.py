@@ -16,11 +16,9 @@ from divid.evaluation.groups import Group, system_message
 from divid.evaluation.results import Result, VideoResults
 from divid.evaluation.wordings import Wording
 from divid.inference.answer import Answer
-from divid.inference.encoded.encoding import check_fits
+from divid.inference.encoded_video import check_fits
 from divid.inference.model import VideoModel
-from divid.inference.toolkit import open_clip
 from divid.inference.video import Video
-from divid.model.processing.script import Script
 from divid.model.running import evaluating
 from divid.storage.versions import located
 from divid.video.types import Clip
@@ -54,7 +52,7 @@ class Asker:
         with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
             if clip is None:
                 return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
-            video = open_clip(self.candidate, clip, first.start, first.end, self._system(first))
+            video = self.candidate.open_clip(clip, first.start, first.end, self._system(first))
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
         return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)
@@ -63,7 +61,7 @@ class Asker:
         if not isinstance(self.official, Wording) or self.official.system is None:
             return system_message(sample)
         try:
-            Script(self.candidate.processor).video([0.0], self.official.system)
+            self.candidate.processor.builder.video([0.0], self.official.system)
         except ValueError as error:
             warnings.warn(f"{error}, so the benchmark's instruction stands only in each prompt", stacklevel=1)
             return None
@@ -72,8 +70,8 @@ class Asker:
     def _decode(self, sample: Sample) -> Clip | None:
         if sample.source is None:
             return None
-        stream = Script(self.candidate.processor).stream(sample.source, self.frames, start=sample.start, end=sample.end)
-        if self.candidate.model.config.framework != "aks":  # It shows the model only those that it chooses.
+        stream = self.candidate.processor.reader.stream(sample.source, self.frames, start=sample.start, end=sample.end)
+        if not self.candidate.model.method.chooses_frames:  # It shows the model only those that it chooses.
             check_fits(self.candidate.model, self.candidate.processor, stream, self._system(sample))
         return stream.clip()
 
@@ -94,7 +92,7 @@ class Asker:
         return answers
 
     def _worded_answers(self, wording: Wording, video: Video, samples: list[Sample]) -> dict[str, Answer]:
-        opening = Script(self.candidate.processor).answer(wording.opening) if wording.opening else []
+        opening = self.candidate.processor.builder.answer(wording.opening) if wording.opening else []
         answers = {}
         for first in range(0, len(samples), self.batch_size):
             batch = samples[first : first + self.batch_size]
@@ -140,8 +138,8 @@ class Asker:
     def _answer_without_video(self, sample: Sample) -> Result:
         model, processor, chat = self.candidate.model, self.candidate.processor, self._chat(sample)
         inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True).to(model.device)
-        stop = model.generation_config.eos_token_id or Script(processor).stop_id
-        options = {"do_sample": False, "eos_token_id": stop, "pad_token_id": Script(processor).pad_id}
+        stop = model.generation_config.eos_token_id or processor.builder.stop_id
+        options = {"do_sample": False, "eos_token_id": stop, "pad_token_id": processor.builder.pad_id}
         with evaluating(model):
             output = model.generate(**inputs, max_new_tokens=self.max_new_tokens, **options)
         tokens = output[0, inputs["input_ids"].shape[1] :].tolist()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from divid.inference.encoded.identity import model_digest
+from divid.inference.identity import model_digest
 from divid.inference.model import VideoModel
 from divid.inference.settings import MODEL_SETTINGS, load_with
 from divid.storage.disk_cache import digest

@@ -210,7 +210,7 @@ def _describe_questions(benchmark: Benchmark) -> dict[str, Any]:
 
 
 def _origin(benchmark: Benchmark, model: "StrPath | VideoModel | None", videos: StrPath | None) -> dict[str, Any]:
-    from divid.model.loading.folders import DEFAULT_MODEL
+    from divid.model.loading import DEFAULT_MODEL
 
     def place(name: StrPath) -> str:
         return str(Path(name).absolute() if Path(name).exists() else name)

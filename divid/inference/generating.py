@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TextStreamer
 
-from divid.inference.encoded.verdict import check_finite
+from divid.model.context import Evidence
+from divid.model.kv_cache import DividCache
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.processing.tokens import Tokens, pad
-from divid.model.rows.cache import DividCache
-from divid.model.rows.plan import Evidence
+from divid.model.processing import DividProcessor
+from divid.model.prompt import Tokens, pad
+from divid.model.verdict import check_finite
 
 
 class Reply(NamedTuple):
@@ -63,8 +62,8 @@ def generate(
     """Answer each continuation of the tokens `seen`, for which `cache` holds one conversation each."""
     if options.get("num_return_sequences", 1) != 1:
         raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
-    script = Script(processor)
-    new = pad(continuations, [0] * len(continuations), script.pad_id)
+    builder = processor.builder
+    new = pad(continuations, [0] * len(continuations), builder.pad_id)
     past = torch.tensor(seen).expand(len(continuations), -1)
     before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
     inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
@@ -72,8 +71,8 @@ def generate(
         inputs["input_ids"] = inputs["input_ids"].to(model.device)
     if (given := options.pop("generation_config", None)) is not None:
         options |= {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"}
-    options = {"do_sample": False, "pad_token_id": script.pad_id, **options, "return_dict_in_generate": False}
-    options.setdefault("eos_token_id", model.generation_config.eos_token_id or script.stop_id)
+    options = {"do_sample": False, "pad_token_id": builder.pad_id, **options, "return_dict_in_generate": False}
+    options.setdefault("eos_token_id", model.generation_config.eos_token_id or builder.stop_id)
     if stream is not None:
         options["streamer"] = _Streamer(processor.tokenizer, stream)
     evidence, peak = Evidence(), _Peak()

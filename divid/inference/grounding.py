@@ -1,20 +1,21 @@
 """Grounding for a model that cannot write timestamps: ask each frame if it shows the query, and find the best run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from divid.inference.encoded.encoding import Encoded, Timeline
-from divid.inference.encoded.verdict import check_finite, yes_against_no
-from divid.inference.likeness import Likeness
-from divid.model.generation.encoding import encode_stills
+from divid.inference.encoded_video import EncodedVideo, Timeline
+from divid.model.frames import Frames
+from divid.model.geometry import FrameTimes, FrameTokens
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.cutting import FrameTimes
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.rows.frames import Frames, VideoRows
+from divid.model.prefill import encode_stills
+from divid.model.processing import DividProcessor
 from divid.model.running import unwrapped
+from divid.model.verdict import check_finite, yes_against_no
 from divid.progress import track
 
 _FRAMES_A_BATCH = 16
@@ -35,7 +36,7 @@ class FrameScorer:
         self,
         model: DividForConditionalGeneration,
         processor: DividProcessor,
-        encoded: Encoded,
+        encoded: EncodedVideo,
         likely: Sequence[int] = (),
     ) -> None:
         """The frames that are `likely` to show a query are asked in any case."""
@@ -48,10 +49,10 @@ class FrameScorer:
             self.asked = self._likeness.most_telling(
                 max(config.shortlist, round(_SHARE_SEEN_IN_FULL * len(frames))), likely
             )
-        in_full = frames.whole(unwrapped(model), self.asked)[self.asked]
-        whole = VideoRows(per_frame=in_full.shape[1], end_rows=int(config.video_end_row))
-        framing = encoded.framing and encoded.framing.still()
-        still = Script(processor).video(FrameTimes.of([0.0], framing), rows=whole).ids
+        in_full = unwrapped(model).frame_encoder.in_full(frames, self.asked)[self.asked]
+        whole = FrameTokens(per_frame=in_full.shape[1], end_rows=int(config.video_end_row))
+        framing = encoded.prefix.framing.still()
+        still = replace(processor.builder, frame_tokens=whole).video(FrameTimes([0.0], framing)).ids
         self._batches = [
             encode_stills(unwrapped(model), still, Frames(features), whole, framing)
             for features in track(in_full.split(_FRAMES_A_BATCH), "Looking at each frame")
@@ -85,3 +86,39 @@ def best_span(scores: Sequence[float], timeline: Timeline, *, fitted: bool = Fal
         first = int(sums[:stop].argmin())
     edges = [timeline.start, *((a + b) / 2 for a, b in pairwise(timeline.times)), timeline.end]
     return max(edges[first], timeline.start), max(edges[stop], timeline.start)
+
+
+_NOISE = 0.02  # The share of a score's variance that looks do not explain.
+_OFFSET = 4  # The variance of a level that all frames share.
+
+
+class Likeness:
+    """Scores for all frames from those of a few: a Gaussian process over how alike the coarse frames look.
+
+    Nothing here depends on a query, so all queries share the frames that are seen in full.
+    """
+
+    def __init__(self, looks: Tensor) -> None:
+        """`looks` is [frames, width]."""
+        distances = torch.cdist(looks.double(), looks.double(), compute_mode="donot_use_mm_for_euclid_dist").square()
+        typical = distances[distances > 0].mean() if distances.any() else 1
+        self._kernel = (-distances / typical).exp()
+
+    def most_telling(self, count: int, first: Sequence[int] = ()) -> list[int]:
+        """At most `count` frames: the `first`, then each that those before it say least about, like a brief event."""
+        rest, chosen = self._kernel.clone(), list[int]()
+        left = torch.ones(len(rest), dtype=torch.bool)
+        while len(chosen) < count and left.any():
+            least_known = int(rest.diagonal().masked_fill(~left, -1).argmax())
+            chosen.append(frame := next((frame for frame in first if left[frame]), least_known))
+            rest -= rest[frame].outer(rest[frame]) / (rest[frame, frame] + _NOISE)
+            left &= self._kernel[frame] < 1
+        return sorted(chosen)
+
+    def spread(self, frames: Sequence[int], scores: Sequence[float]) -> list[float]:
+        """Every frame's score, given those of `frames`. These, and frames that look the same, keep theirs."""
+        known, rows = torch.tensor(scores, dtype=torch.float64), self._kernel[list(frames)]
+        covariance = rows[:, list(frames)] + _OFFSET + _NOISE * torch.eye(len(known))
+        inferred = known.mean() + torch.linalg.solve(covariance, known - known.mean()) @ (rows + _OFFSET)
+        likeness, nearest = rows.max(0)
+        return torch.where(likeness == 1, known[nearest], inferred).tolist()

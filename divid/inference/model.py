@@ -11,23 +11,18 @@ import numpy as np
 import torch
 
 from divid import __version__
-from divid.hub.checkpoints import choose_device
-from divid.inference.chosen import ChosenVideo
-from divid.inference.encoded.encoding import Encoded, check_fits, encode
-from divid.inference.encoded.file import OtherModelError, read, write
-from divid.inference.encoded.identity import model_digest
-from divid.inference.encoded.shelf import DiskShelf
-from divid.inference.focus import LONG_S, too_sparse
-from divid.inference.long import LongVideo
+from divid.inference.chosen_video import ChosenVideo
+from divid.inference.encoded_video import EncodedVideo, check_fits, encode
+from divid.inference.identity import model_digest
+from divid.inference.long_video import LONG_S, LongVideo, too_sparse
 from divid.inference.video import Video
+from divid.inference.video_file import OtherModelError, cache_frames, read, write
 from divid.model.backbones.language import head_dim
-from divid.model.loading.folders import load_pretrained
-from divid.model.loading.version_1 import as_version_1
+from divid.model.loading import Loaded, load_for_inference
+from divid.model.migration import as_version_1
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
+from divid.model.processing import DividProcessor
 from divid.ops.diagnosis import backend_for
-from divid.progress import progress
 from divid.searching.encoder import Matcher
 from divid.searching.index import Index
 from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
@@ -36,14 +31,12 @@ from divid.video.fingerprint import fingerprint
 from divid.video.sources import open_reel
 from divid.video.types import Clip, Source, Times
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-
-class VideoModel:
+class VideoModel(Loaded):
     """A model with its processor. `divid.load` makes one; so can you, from a model that you hold already."""
 
     def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor) -> None:
-        self.model, self.processor = model, processor
+        super().__init__(model, processor)
         self._earlier: tuple[str, list[DividForConditionalGeneration]] = "", []  # made for `reopen`, from this hash
         self._matchers: dict[StrPath | None, Matcher] = {}
 
@@ -66,7 +59,7 @@ class VideoModel:
         focus: bool = True,
         encoder: StrPath | None = None,
     ) -> Video:
-        """Run the tower and the video's rows once, for any number of questions.
+        """Run the tower and the video's tokens once, for any number of questions.
 
         Args:
             source: Anything that `read_frames` takes, with its `start`, `end`, `times` and `reader`.
@@ -77,14 +70,14 @@ class VideoModel:
             encoder: The SigLIP model that indexes it, as in `divid.search`, or that scores the frames for AKS.
         """
         count = self.processor.num_frames if frames is None else frames
-        if self.model.config.framework == "aks":
-            clip = Script(self.processor).read(source, count, start=start, end=end, times=times, reader=reader)
-            return self._chosen(clip, start, end, system, encoder)
+        if self.model.method.chooses_frames:
+            clip = self.processor.reader.read(source, count, start=start, end=end, times=times, reader=reader)
+            return self.open_clip(clip, start, end, system, encoder)
         encoded = partial(self._encoded, count=count, reader=reader, system=system, cache=cache, start=start, end=end)
         in_memory = isinstance(source, np.ndarray | Clip)  # Those frames are the caller's own choice already.
         reel = open_reel(source, times=times, reader=reader) if focus and not in_memory else None
         if reel is not None and reel.duration > LONG_S:
-            stream = Script(self.processor).stream(source, count, start=start, end=end, times=times, reader=reader)
+            stream = self.processor.reader.stream(source, count, start=start, end=end, times=times, reader=reader)
             check_fits(self.model, self.processor, stream, system)
             window = float(start or 0), float(min(end or math.inf, reel.duration))
             if (advice := too_sparse(reel, *window, count)) and (matcher := self._matcher(encoder, advice)):
@@ -92,10 +85,18 @@ class VideoModel:
                 return LongVideo(self, index, window, stream.clip(), partial(encoded, times=None))
         return Video(self, encoded(source, times=times))
 
-    def _chosen(
-        self, clip: Clip, start: float | None, end: float | None, system: str | None, encoder: StrPath | None = None
+    def open_clip(
+        self,
+        clip: Clip,
+        start: float | None = None,
+        end: float | None = None,
+        system: str | None = None,
+        encoder: StrPath | None = None,
     ) -> Video:
-        return ChosenVideo(self, self._loaded_matcher(encoder), clip, start, end, system)
+        """Open frames that `processor.reader` has read from `start` to `end`. `open` would sample them again."""
+        if self.model.method.chooses_frames:
+            return ChosenVideo(self, self._loaded_matcher(encoder), clip, start, end, system)
+        return Video(self, encode(self.model, self.processor, clip, start, end, system))
 
     def _loaded_matcher(self, name: StrPath | None) -> Matcher:
         if name not in self._matchers:
@@ -124,9 +125,9 @@ class VideoModel:
         cache: bool,
         start: float | None,
         end: float | None,
-    ) -> Encoded:
-        def fresh() -> Encoded:
-            stream = Script(self.processor).stream(source, count, start=start, end=end, times=times, reader=reader)
+    ) -> EncodedVideo:
+        def fresh() -> EncodedVideo:
+            stream = self.processor.reader.stream(source, count, start=start, end=end, times=times, reader=reader)
             return encode(self.model, self.processor, stream, start, end, system)
 
         if not cache:
@@ -137,7 +138,7 @@ class VideoModel:
         if (encoded := disk.get(key, lambda path: read(path, self.model, model_hash))) is None:
             made = encoded = fresh()
             disk.put(key, lambda path: write(made, model_hash, path))
-        encoded.frames.shelf = DiskShelf(disk, key)
+        cache_frames(encoded.frames, disk, key)
         return encoded
 
     def reopen(self, path: StrPath) -> Video:
@@ -175,14 +176,4 @@ def load(
         dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
         settings: Any of `DividConfig`'s, such as `num_keyframes`.
     """
-    place = choose_device(device)
-    if dtype is None:
-        native_bf16 = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
-        dtype = torch.bfloat16 if native_bf16 else torch.float32
-    if isinstance(dtype, str) and dtype not in _DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; choose from {', '.join(_DTYPES)}")
-    with progress("Loading the model"):
-        network, processor = load_pretrained(
-            model, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **settings
-        )
-        return VideoModel(network.to(place).eval(), processor)
+    return VideoModel(*load_for_inference(model, device, dtype, **settings))

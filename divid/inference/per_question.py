@@ -17,6 +17,9 @@ class PerQuestionVideo(Video):
     def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
         return [self._told(self._seen_for(query).ground(query, **generation)) for query in checked(queries, "query")]
 
+    def likeliest_tokens(self, question: str, answer: Sequence[int]) -> list[int]:
+        return self._seen_for(question).likeliest_tokens(question, answer)
+
     def chat(self, earlier: Sequence[tuple[str, str]] = ()) -> Chat:
         return _Chat(self, earlier)
 

@@ -1,4 +1,4 @@
-"""Internal: what `load` takes, from the text that a command line gives."""
+"""What `load` takes, from the text that a command line gives."""
 
 import inspect
 import json
@@ -10,15 +10,13 @@ from pydantic import TypeAdapter
 
 from divid.data.values import choose
 from divid.inference.model import VideoModel, load
-from divid.model.config import DividConfig, setting_names
+from divid.model.config import SETTING_NAMES, DividConfig
 from divid.storage.files import StrPath
-
-__all__ = ["MODEL_SETTINGS", "load_with", "typed_setting"]
 
 MODEL_SETTINGS: dict[str, Any] = {
     item.name: item.type
     for item in fields(DividConfig)
-    if item.name in setting_names() and not item.name.endswith("_config")
+    if item.name in SETTING_NAMES and not item.name.endswith("_config")
 }
 _OPTIONS = [name for name, given in inspect.signature(load).parameters.items() if given.kind is given.KEYWORD_ONLY]
 

@@ -4,24 +4,24 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from divid.data.spans import parse_spans
 from divid.inference.answer import Answer, word_gates
-from divid.inference.encoded.encoding import Encoded
-from divid.inference.encoded.file import write
-from divid.inference.encoded.identity import model_digest, weights_state
+from divid.inference.encoded_video import EncodedVideo
 from divid.inference.generating import Reply, generate
 from divid.inference.grounding import FrameScorer, best_span
-from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.messages import check_text
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.processing.tokens import Tokens
+from divid.inference.identity import model_digest, weights_state
+from divid.inference.video_file import write
+from divid.model.loading import Loaded
+from divid.model.messages import check_text
+from divid.model.prompt import Tokens
 from divid.model.running import evaluating
+from divid.model.verdict import check_finite
 from divid.progress import track
 from divid.storage.files import StrPath, atomic_file
 from divid.storage.versions import located
@@ -33,26 +33,21 @@ _GROUNDING_TOKENS, _THINKING_TOKENS = 96, 1024
 _BATCH_SIZE = 16
 
 
-class Owner(Protocol):
-    model: DividForConditionalGeneration
-    processor: DividProcessor
-
-
 class Video:
-    """A video that the model has read. Every question reads its rows in place; `VideoModel.open` makes one.
+    """A video that the model has read. Every question reads its KV cache in place; `VideoModel.open` makes one.
 
     Where a method takes `generation`, that is any option of transformers' `generate`. The default is greedy.
     """
 
-    def __init__(self, owner: Owner, encoded: Encoded) -> None:
+    def __init__(self, owner: Loaded, encoded: EncodedVideo) -> None:
         self._belong_to(owner)
         self._encoded = encoded
         self._scorer: FrameScorer | None = None
         self._likely: list[int] = []  # The frames on which an index expects the question's answer.
 
-    def _belong_to(self, owner: Owner) -> None:
+    def _belong_to(self, owner: Loaded) -> None:
         self._owner = owner
-        self._lock = threading.RLock()  # Questions add their rows to the video's store. Other videos need not wait.
+        self._lock = threading.RLock()  # Questions write to the video's KV cache. Other videos need not wait.
         self._weights_then = weights_state(owner.model)
 
     @property
@@ -100,11 +95,11 @@ class Video:
         model, processor, answers = self._owner.model, self._owner.processor, []
         for first in track(range(0, len(questions), batch_size), "Answering"):
             batch = questions[first : first + batch_size]
-            prompts = [Script(processor).question(question) for question in batch]
+            prompts = [processor.builder.question(question) for question in batch]
             with self._running():
-                cache, seen = self._encoded.cache.fork([0] * len(batch)), self._encoded.tokens
+                cache, seen = self._encoded.lend(len(batch)), self._encoded.tokens
                 replies = generate(model, processor, cache, seen, prompts, max_new_tokens=max_new_tokens, **generation)
-                del cache  # Frees its rows for the next batch.
+                del cache  # Frees its slots for the next batch.
             answers += [self._answer(q, p.ids, reply) for q, p, reply in zip(batch, prompts, replies, strict=True)]
         return answers
 
@@ -120,7 +115,7 @@ class Video:
             prompts = [processor.prompts.ask_grounding(query) for query in queries]
             most = (
                 _THINKING_TOKENS
-                if Script(processor).invites_thinking(processor.prompts.grounding)
+                if processor.builder.invites_thinking(processor.prompts.grounding)
                 else _GROUNDING_TOKENS
             )
             answers = self.ask_many(prompts, **({"max_new_tokens": most} | generation))
@@ -129,8 +124,11 @@ class Video:
             return []
         with self._running():
             scorer = self._scorer = self._scorer or FrameScorer(model, processor, self._encoded, self._likely)
-            with self._encoded.frames.only(scorer.asked):  # For the keyframes and the gates, at no cost in the tower.
+            self._encoded.frames.preferred = frozenset(scorer.asked)  # So the evidence costs nothing in the tower.
+            try:
                 evidence = self.ask_many(queries, **(generation | {"max_new_tokens": 1}))
+            finally:
+                self._encoded.frames.preferred = frozenset()
         answers = []
         for query, answer in track(zip(queries, evidence, strict=True), "Grounding", len(queries)):
             with self._running():
@@ -139,6 +137,16 @@ class Video:
             text = processor.prompts.answer_grounding(spans)
             answers.append(replace(answer, text=text, spans=spans, source="scores", truncated=False, scores=scores))
         return answers
+
+    def likeliest_tokens(self, question: str, answer: Sequence[int]) -> list[int]:
+        """The model's first choice for each token of `answer`, given the question and the tokens before it."""
+        asked = self._owner.processor.builder.question(question).ids
+        tokens = torch.tensor([[*asked, *answer[:-1]]])
+        voters = torch.arange(tokens.shape[1])[None] < len(asked)
+        with self._running():
+            output = self._owner.model(tokens, None, voters, cache=self._encoded.lend(), logits_to_keep=len(answer))
+        check_finite(output.logits)
+        return output.logits[0].argmax(1).tolist()
 
     def chat(self, earlier: Sequence[tuple[str, str]] = ()) -> "Chat":
         """Start a conversation in which each question sees the turns before it.
@@ -164,7 +172,7 @@ class Video:
         processor, timeline = self._owner.processor, self._encoded.timeline
         text = processor.tokenizer.decode(reply.tokens, skip_special_tokens=True).strip()
         spans = parse_spans(text, duration=timeline.end)
-        own = Script(processor).own_words(later_turn)
+        own = processor.builder.own_words(later_turn)
         gates = reply.gates.mean(0)[own].tolist()
         return Answer(
             question=question,
@@ -188,13 +196,13 @@ class Chat:
     def __init__(self, video: Video, earlier: Sequence[tuple[str, str]] = ()) -> None:
         self.history: list[Answer] = []
         self._video = video
-        self._cache = video._encoded.cache
+        self._cache = video._encoded.lend()
         self._seen = video._encoded.tokens  # what the cache holds
         self._unseen = Tokens()  # what arrives with the next question
-        script = Script(video._owner.processor)
+        builder = video._owner.processor.builder
         for turn, (question, answer) in enumerate(earlier):
-            self._unseen.add(script.question(check_text(question, "a question"), turn > 0).ids, voting=True)
-            self._unseen.add(script.answer(check_text(answer, "an answer"), ended=True))
+            self._unseen.add(builder.question(check_text(question, "a question"), turn > 0).ids, voting=True)
+            self._unseen.add(builder.answer(check_text(answer, "an answer"), ended=True))
 
     def ask(
         self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
@@ -202,7 +210,7 @@ class Chat:
         """The next turn. The arguments are those of `Video.ask`."""
         owner, later_turn = self._video._owner, bool(self.history or self._unseen.ids)
         processor = owner.processor
-        turn = Script(processor).question(checked([question], "question")[0], later_turn)
+        turn = processor.builder.question(checked([question], "question")[0], later_turn)
         new = Tokens(ids=self._unseen.ids + turn.ids, voters=self._unseen.voters + turn.voters)
         new.labels = self._unseen.labels + turn.labels
         with self._video._running():
@@ -211,9 +219,9 @@ class Chat:
             (reply,) = generate(owner.model, processor, cache, self._seen, [new], stream, **options)
         answer = self._video._answer(question, turn.ids, reply, later_turn)
 
-        script = Script(processor)
-        new.add(reply.tokens + ([] if reply.tokens[-1] == script.stop_id else script.answer_end))
-        if len(cache.conversations) == 1:  # After a beam search the cache is not the winner's, so the turn runs again.
+        builder = processor.builder
+        new.add(reply.tokens + ([] if reply.tokens[-1] == builder.stop_id else builder.answer_end))
+        if len(cache.sequences) == 1:  # After a beam search the cache is not the winner's, so the turn runs again.
             used = cache.columns - len(self._seen)
             self._cache, self._seen = cache, self._seen + new.ids[:used]
             new = Tokens(ids=new.ids[used:], voters=new.voters[used:], labels=new.labels[used:])

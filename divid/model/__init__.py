@@ -3,10 +3,10 @@
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
 
 from divid.model.config import DividConfig
-from divid.model.loading.conversion import from_backbones, from_vlm
+from divid.model.context import Evidence
+from divid.model.conversion import from_backbones, from_vlm
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
-from divid.model.rows.plan import Evidence
+from divid.model.processing import DividProcessor
 
 __all__ = ["DividConfig", "DividForConditionalGeneration", "DividProcessor", "Evidence", "from_backbones", "from_vlm"]
 

@@ -1,59 +1,80 @@
-"""The language model: its embeddings and the loop over layers."""
+"""The language model: its embeddings (Eq. 2 and 3) and the loop over layers."""
 
+from collections.abc import Iterable
 from math import isqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from divid.model.backbones.language import backbone_module
+from divid.model.block import PackedLayer
 from divid.model.config import DividConfig
-from divid.model.rows.frames import Frames
-from divid.model.rows.grids import pool_each
-from divid.model.rows.plan import Plan
-from divid.model.rows.planner import Packed
-from divid.model.rows.positions import Rotary
-from divid.model.tower import pool
-from divid.model.variants.choice import make_layer
+from divid.model.context import Angles, ForwardContext, Rotary
+from divid.model.geometry import Geometry
+from divid.model.packing import Plan
+
+
+class Embeddings(NamedTuple):
+    """The decoder's input."""
+
+    tokens: Tensor
+    deeper: tuple[Tensor, ...] = ()  # what the backbone adds to the frames' tokens after each of its first layers
 
 
 class Decoder(nn.Module):
-    """The backbone's decoder, under its own weight names, with Divid's layers."""
+    """The backbone's decoder, under its own weight names, with the layers of a method."""
 
-    def __init__(self, config: DividConfig) -> None:
+    def __init__(self, config: DividConfig, geometry: Geometry, layers: Iterable[PackedLayer]) -> None:
         super().__init__()
-        text = config.text_config
+        text, self.geometry = config.text_config, geometry
         self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size, text.pad_token_id)
         self.video_end = nn.Embedding(1, text.hidden_size) if config.video_end_row else None
-        self.layers = nn.ModuleList(make_layer(config, index) for index in range(text.num_hidden_layers))
+        self.layers: Any = nn.ModuleList(layers)
         self.norm = backbone_module(text, "RMSNorm", text.hidden_size, eps=text.rms_norm_eps)
         self.rotary_emb = backbone_module(text, "RotaryEmbedding", text)
 
-    def embed(self, packed: Packed, frames: Frames) -> Tensor:
-        """The tokens' embeddings (Eq. 3), with pooled frames in their places (Eq. 2)."""
-        hidden = self.embed_tokens(packed.tokens)
-        if not (packed.plan.video_rows or self.training):
-            return hidden
-        side, grids = isqrt(packed.geometry.per_frame), packed.grids
-        table = [(pool_each(frames.features, side, grids) if grids else pool(frames.features, side)).flatten(0, 1)]
+    def embed(self, plan: Plan, features: Tensor, in_full: Tensor | None = None) -> Embeddings:
+        """The tokens' embeddings (Eq. 3), with pooled frames in their places (Eq. 2). Slow-Fast needs `in_full` too."""
+        hidden, videos = self.embed_tokens(plan.tokens), plan.videos
+        if not (videos.tokens or self.training):
+            return Embeddings(hidden)
+        table = [self.geometry.pool(features, isqrt(videos.frame_tokens.per_frame), videos.framings).flatten(0, 1)]
         if self.video_end is not None:
-            table.append(self.video_end(packed.tokens.new_zeros(1)))
-        if packed.geometry.slow_frames:
-            table.append(frames.for_layer(0).flatten(0, 1))
-        rows = torch.cat([part.to(hidden) for part in table]).index_select(0, packed.frame_sources.to(hidden.device))
-        first, *deeper = rows.split(hidden.shape[1], dim=1)
-        packed.plan.deeper = tuple(deeper)
-        return hidden.index_copy(0, packed.plan.frame_rows.to(hidden.device), first)
+            table.append(self.video_end(plan.tokens.new_zeros(1)))
+        if videos.frame_tokens.slow_frames and in_full is not None:
+            table.append(in_full.flatten(0, 1))
+        tokens = torch.cat([part.to(hidden) for part in table]).index_select(0, videos.frame_sources.to(hidden.device))
+        first, *deeper = tokens.split(hidden.shape[1], dim=1)
+        return Embeddings(hidden.index_copy(0, videos.frame_places.to(hidden.device), first), tuple(deeper))
 
-    def forward(self, hidden: Tensor, frames: Frames, plan: Plan) -> Tensor:
-        """The last layer's rows, before the final norm: the text's, after the videos' if the plan wants those."""
-        rotary = Rotary.at(plan.positions, plan.keyframe_positions if plan.selects else None, self.rotary_emb, hidden)
+    def forward(self, embeddings: Embeddings, context: ForwardContext, *others: ForwardContext) -> Any:
+        """The last layer's output before the final norm: the text's, after the videos' if the plan reads those.
+
+        With `others`, this is one decode step of several caches. With `context.kv_wanted`, the result is each layer's
+        unrotated K and V of those tokens.
+        """
+        hidden, plan, wanted = embeddings.tokens, context.plan, []
+        positions = torch.cat([c.plan.positions for c in (context, *others)]) if others else plan.positions
+        angles = key_angles = Angles.at(positions, self.rotary_emb, hidden)
+        if plan.selection is not None and plan.layout is not None and not others:
+            key_angles = Angles.at(plan.selection.key_positions, self.rotary_emb, hidden)
+        rotary = Rotary(angles, key_angles)
         for index, layer in enumerate(self.layers):  # Positional arguments: reentrant checkpointing tracks no others.
-            hidden = plan.deepen(index, layer(hidden, frames.for_layer(index), plan, rotary))
-        return hidden
+            hidden = layer(hidden, context.keyframes.tables[index], rotary, context, *others)
+            if context.kv_wanted is not None:
+                hidden, kv = hidden
+                wanted.append(kv)
+            if index < len(embeddings.deeper):
+                places = plan.videos.frame_places.to(hidden.device)
+                hidden = hidden.index_add(0, places, embeddings.deeper[index].to(hidden))
+        return hidden if context.kv_wanted is None else wanted
+
+    def no_keyframes(self) -> list[Tensor]:
+        """The tables of a pass that chooses none."""
+        return [torch.empty(0, device="cpu")] * len(self.layers)
 
     def join_weights(self) -> None:
         """Let each layer lay its weights out for fewer products."""
-        layer: Any
         for layer in self.layers:
             layer.join_weights()

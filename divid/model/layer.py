@@ -1,18 +1,16 @@
 """The decoder layer: Section 3.2 of the paper, Eq. 4 to 7."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from divid.model.block import PackedLayer
 from divid.model.config import DividConfig
-from divid.model.rows.block import PackedLayer
-from divid.model.rows.plan import Plan
-from divid.model.rows.positions import Rotary
-from divid.model.rows.store import KeyValues
+from divid.model.context import ForwardContext, Project, Rotary
+from divid.model.kv_cache import KeyValues
 from divid.ops.operators import dual_attention, frame_scores, select_keyframes
-
-Project = Callable[[Tensor], Tensor]
 
 
 class DividLayer(PackedLayer):
@@ -24,26 +22,24 @@ class DividLayer(PackedLayer):
         self.keyframe_projector = None if config.contextual_keyframes else KeyframeProjector(hidden, hidden)
         self.selection, self.router = selection, router
 
-    def keyframes(self, q: Tensor, k: Tensor, features: Tensor, plan: Plan, rotary: Rotary) -> KeyValues:
-        """K and V of each turn's keyframes: chosen when the turn starts, and cached for its answer."""
-        assert plan.layout is not None
-        if not plan.selects:
-            return plan.old_keyframes[self.index]
-        scores = frame_scores(q, k, plan.frame_of_row, plan.layout)  # Eq. 4
-        indices, keyframes = self.selection(scores, features, plan, self.project_keyframes)  # Eq. 5
-        plan.record_choice(self.index, scores, indices)
-        rows, angles = plan.key_rows(keyframes, indices, rotary)
-        key_k, key_v = rows.reshape(len(rows), 2, *k.shape[1:]).unbind(1)
-        return plan.remember_keyframes(self.index, angles.rotate(key_k), key_v)
-
     def attend_text(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, features: Tensor, plan: Plan, rotary: Rotary
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
     ) -> Tensor:
-        assert plan.layout is not None
-        key_k, key_v = self.keyframes(q, k, features, plan, rotary)
+        key_k, key_v = self.keyframes(q, k, frames, rotary, context)
         router_logits = self.router(x)  # Eq. 6
-        plan.record_gates(self.index, router_logits)
-        return dual_attention(q, k, v, key_k, key_v, router_logits, plan.layout)  # Eq. 7
+        context.record_gates(self.index, router_logits)
+        return dual_attention(q, k, v, key_k, key_v, router_logits, context.layout)  # Eq. 7
+
+    def keyframes(self, q: Tensor, k: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext) -> KeyValues:
+        """K and V of each turn's keyframes: chosen when the turn starts, and cached for its answer."""
+        if context.plan.selection is None:
+            return context.cached_keys[self.index]
+        scores = frame_scores(q, k, context.plan.frame_of_row, context.layout)  # Eq. 4
+        indices, keyframes = self.selection(scores, frames, context, self.project_keyframes)  # Eq. 5
+        context.record_choice(self.index, scores, indices)
+        tokens, angles = context.key_tokens(keyframes, indices, rotary)
+        key_k, key_v = tokens.reshape(len(tokens), 2, *k.shape[1:]).unbind(1)
+        return context.store_keys(self.index, angles.rotate(key_k), key_v)
 
     def project_keyframes(self, frames: Tensor) -> Tensor:
         """[frames, patches, hidden] to their unrotated K and V side by side. Keyframes need no Q and no FFN."""
@@ -60,14 +56,12 @@ class Selection(nn.Module):
         layer: The index of the layer that this instance serves.
     """
 
+    needs_neutral_question: ClassVar[bool] = False
+    needs_every_frame: ClassVar[bool] = False  # which rules out a shortlist
+
     def __init__(self, top_k: int, layer: int) -> None:
         super().__init__()
         self.top_k, self.layer = top_k, layer
-
-    @staticmethod
-    def _probe(config: DividConfig) -> list[int]:
-        """The tokens of a question whose scores the rule needs beside the prompt's, if any."""
-        return []
 
     def rank(self, scores: Tensor, frames: Tensor) -> Tensor:
         """Give each frame a priority; the `top_k` highest of each turn become its keyframes.
@@ -78,12 +72,16 @@ class Selection(nn.Module):
         """
         return scores
 
-    def forward(self, scores: Tensor, features: Tensor, plan: Plan, project: Project) -> tuple[Tensor, Tensor]:
-        """The keyframes' indices, and `project` of their features."""
-        assert plan.layout is not None
-        priority = plan.shortlisted(self.rank(scores, plan.frame_ranges[:, 1:]).float())
-        choose = partial(select_keyframes, priority, layout=plan.layout, top_k=self.top_k)
-        return plan.projecting.take(self.layer, choose, features, project)
+    def forward(
+        self, scores: Tensor, frames: Tensor, context: ForwardContext, project: Project
+    ) -> tuple[Tensor, Tensor]:
+        """The keyframes' indices, and `project` of those frames."""
+        plan = context.selection
+        priority = self.rank(scores, plan.frame_ranges[:, 1:]).float()
+        if plan.shortlist is not None:  # NaN ranks last.
+            priority = priority.nan_to_num(-torch.inf).where(plan.shortlist, torch.nan)
+        choose = partial(select_keyframes, priority, layout=context.layout, top_k=self.top_k)
+        return context.keyframes.take(self.layer, plan.keyframes, choose, frames, project)
 
 
 class SoftRouter(nn.Linear):

@@ -1,4 +1,4 @@
-"""The whole model, as transformers expects one: frames to features, the decoder, and the loss of Eq. 8 and 9."""
+"""The whole model as transformers expects one, with the loss of Eq. 8 and 9. `prefill.py` has its passes."""
 
 import math
 from typing import Any, ClassVar
@@ -9,33 +9,23 @@ from torch import Tensor, nn
 from transformers import initialization as init
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from divid.model.backbones import keeps_aspect
+from divid.model.baselines.fusion import LowRankUp, ScalarRouter
+from divid.model.batch import Batch, Sequence
 from divid.model.config import DividConfig
+from divid.model.context import Evidence
 from divid.model.decoder import Decoder
-from divid.model.generation.compat import CACHE_NAME, pop_cache
-from divid.model.generation.decoding import decode
-from divid.model.generation.encoding import encode
+from divid.model.frames import FrameEncoder
+from divid.model.fused_modules import norm
 from divid.model.generation.graphs import Graphs
-from divid.model.generation.hooks import DividGenerationMixin
-from divid.model.keyframes.planning import plan_call
-from divid.model.keyframes.watching import count_frames, watch
+from divid.model.generation.hooks import CACHE_NAME, DividGenerationMixin, pop_cache
+from divid.model.kv_cache import DividCache
 from divid.model.layer import KeyframeProjector, SoftRouter
-from divid.model.rows.batch import Piece, check_call, read_batch
-from divid.model.rows.cache import DividCache
-from divid.model.rows.frames import Frames
-from divid.model.rows.glue import norm
-from divid.model.rows.outputs import Wanted, wanted_rows
-from divid.model.rows.plan import Evidence
-from divid.model.rows.planner import Packed
-from divid.model.saving.mixin import DividSavingMixin
-from divid.model.variants.choice import LAYERS, make_tower
-from divid.model.variants.fusion import LowRankUp, ScalarRouter
+from divid.model.prefill import encode_video, run_passes
+from divid.model.registry import method_of
+from divid.model.saving import DividSavingMixin
 
-_FIXED_SETTINGS = (
-    *("num_keyframes", "keyframe_grid", "pixel_shuffle", "pooling", "connector", "video_end_row", "tower_final_norm"),
-    *("framework", "selection", "router", "fusion", "fusion_every", "branch_lora", "contextual_keyframes", "shortlist"),
-    *("budget", "prune_layers"),
-)
+# Wrappers such as PEFT pass these along as None or False.
+_UNSUPPORTED = ("inputs_embeds", "position_ids", "output_attentions", "output_hidden_states")
 
 
 class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
@@ -48,17 +38,19 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
     accepts_loss_kwargs = True
     _supports_sdpa = True  # These two concern the tower.
     _supports_flash_attn = True
-    _no_split_modules: ClassVar[list[str]] = [layer.__name__ for layer in LAYERS]
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: DividConfig) -> None:
-        config._check()
+        method, text = method_of(config), config.text_config
         super().__init__(config)
-        self.tower, self.connector = make_tower(config)
-        self.model = Decoder(config)
-        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
-        self._built_with = {name: getattr(config, name) for name in _FIXED_SETTINGS}
-        self._graphs = Graphs()
+        self.method = method
+        self.tower, self.connector = method.make_vision()
+        self.model = Decoder(config, self.tower.geometry, map(method.make_layer, range(text.num_hidden_layers)))
+        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.graphs = Graphs()
+        self._no_split_modules = sorted({type(layer).__name__ for layer in self.model.layers})
+        self._built_with = config.settings()
+        del self._built_with["writes_timestamps"]  # It records what training has taught, and no pass reads it.
         self.post_init()
         self.model.join_weights()
 
@@ -70,7 +62,7 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         return loaded
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._graphs.clear()  # Their memory must not stay on a GPU that the weights leave.
+        self.graphs.clear()  # Their memory must not stay on a GPU that the weights leave.
         return super()._apply(*args, **kwargs)
 
     @torch.no_grad()
@@ -89,6 +81,14 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
 
     def set_input_embeddings(self, value: nn.Embedding) -> None:
         self.model.embed_tokens = value
+
+    @property
+    def frame_encoder(self) -> FrameEncoder:
+        return FrameEncoder(self.tower, self.connector, self.dtype)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The final norm and the head."""
+        return self.lm_head(norm(self.model.norm, hidden)[0])
 
     def forward(
         self,
@@ -109,13 +109,13 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         frame_layout: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Run a padded batch. Inside, rows are packed, and sequences on the same video share its rows.
+        """Run a padded batch. Inside, tokens are packed, and sequences on the same video share its tokens.
 
         Args:
             input_ids: [batch, length].
             attention_mask: 0 on padding, on either side. Like `voter_mask`, it may also cover the cached tokens.
             voter_mask: 1 on prompt tokens, which choose the keyframes. Each run of ones starts a turn.
-            video_layout: [batch, 4]: lead rows, video rows, first frame and past-the-last frame of each sequence.
+            video_layout: [batch, 4]: lead tokens, video tokens, first frame and past-the-last frame of each sequence.
             pixel_values: [frames, 3, size, size]: the frames of all videos, uint8 or normalised already.
             tower_features: `model.tower(pixel_values)`, in their place.
             labels: [batch, length], -100 where there is no loss. A label on a voter is an error.
@@ -128,36 +128,21 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
             evidence: Filled with each layer's frame scores, keyframes and gates.
             cuda_graph: Whether a single-token step is replayed from a CUDA graph, as `generate`'s are by default.
             return_dict: False for a tuple.
-            frame_layout: Where frames keep their aspect, [frames, 3]: height and width in rows, and position in time.
+            frame_layout: Where frames keep their aspect, [frames, 3]: height and width in tokens, position in time.
         """
         cache = pop_cache({"cache": cache, "past_key_values": kwargs.pop("past_key_values", None)})
-        check_call(input_ids, cache, logits_to_keep, kwargs)
         if not (self.training or torch.is_grad_enabled() or labels is None or isinstance(num_items_in_batch, int)):
             logits_to_keep = logits_to_keep or 0
+        text = input_ids, attention_mask, voter_mask, labels, logits_to_keep
+        batch = Batch(*text, video_layout, frame_layout, pixel_values, tower_features)
+        _check_call(batch, cache, kwargs)
         if cache is None and use_cache:
             cache = DividCache()
-        store = None if cache is None else cache.store
-        masks = (attention_mask, voter_mask, labels)
-
-        loss, logits = None, None
-        if cache is not None and store is not None and input_ids.shape[1] == 1 and all(mask is None for mask in masks):
-            logits = decode(self, input_ids, cache, cuda_graph)
-        else:
-            if store is not None and (pixel_values is not None or tower_features is not None):
-                raise ValueError("frames were given with a cache that has begun; all videos belong in the first turn")
-            pieces = self._read(input_ids, *masks, video_layout, frame_layout, pixel_values, tower_features, cache)
-            pieces, frames = (
-                (pieces, store.frames) if store else watch(self, pieces, pixel_values, tower_features)
-            )  # Eq. 1
-            packed, wanted = self._plan(pieces, frames, cache, input_ids.shape[1], logits_to_keep, evidence)
-            hidden = self.model(self.model.embed(packed, frames), frames, packed.plan)  # Eq. 2 to 7
-            hidden, _ = norm(self.model.norm, hidden.index_select(0, wanted.rows.to(hidden.device)))
-            predicted, logits = wanted.split(self.lm_head(hidden))
-            if labels is not None:
-                loss = _mean_loss(predicted, wanted.labels, num_items_in_batch)  # Eq. 8, 9
-            if cache is not None:
-                packed.commit(cache, input_ids.shape[1])
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE_NAME: cache})
+        logits = run_passes(self, batch, cache, evidence, cuda_graph)  # Eq. 1 to 7
+        loss = None
+        if labels is not None and logits.predicted is not None and logits.labels is not None:
+            loss = _mean_loss(logits.predicted, logits.labels, num_items_in_batch)  # Eq. 8, 9
+        output = CausalLMOutputWithPast(loss=loss, logits=logits.returned, **{CACHE_NAME: cache})
         return output.to_tuple() if return_dict is False else output
 
     @torch.no_grad()
@@ -173,56 +158,62 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         frame_layout: Tensor | None = None,
         spare_rows: int = 4096,
     ) -> DividCache:
-        """Run the tower and the video's rows once, for any number of questions.
+        """Run the tower and the video's tokens once, for any number of questions.
 
         It takes what the processor returns, and leaves out the text after the video. Give `generate` a prompt on the
-        same video with `cache=copy.deepcopy(cache)`: copies share the video's rows.
+        same video with `cache=copy.deepcopy(cache)`: copies share the video's K and V.
 
         Args:
-            spare_rows: Room for the text of all copies together. Past it, the video's rows move to a larger store.
+            spare_rows: Room for the text tokens of all copies together. Past it, the KV cache grows, and moves.
         """
-        check_call(input_ids, None, None, {})
-        pieces = self._read(
-            input_ids, attention_mask, voter_mask, None, video_layout, frame_layout, pixel_values, tower_features, None
+        batch = Batch(
+            input_ids,
+            attention_mask,
+            voter_mask,
+            video_layout=video_layout,
+            frame_layout=frame_layout,
+            pixel_values=pixel_values,
+            tower_features=tower_features,
         )
-        return encode(self, *watch(self, pieces, pixel_values, tower_features), spare_rows)
+        sequences = self.read(batch, None)
+        if not all(sequence.video_tokens for sequence in sequences):
+            raise ValueError("encode_video needs a video in every sequence")
+        if len(ends := {int(sequence.columns[sequence.prefix_tokens - 1]) for sequence in sequences}) > 1:
+            raise ValueError("the videos of this batch end in different columns; encode one sequence at a time")
+        cache = encode_video(
+            self, *self.frame_encoder.encode_batch(sequences, pixel_values, tower_features), spare_rows
+        )
+        cache.columns = ends.pop() + 1
+        return cache
 
     @torch.compiler.disable
-    def _read(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None,
-        voter_mask: Tensor | None,
-        labels: Tensor | None,
-        video_layout: Tensor | None,
-        frame_layout: Tensor | None,
-        pixel_values: Tensor | None,
-        tower_features: Tensor | None,
-        cache: DividCache | None,
-    ) -> list[Piece]:
+    def read(self, batch: Batch, cache: DividCache | None) -> list[Sequence]:
         """Each sequence's new tokens, checked on the host."""
         for name, value in self._built_with.items():
             if getattr(self.config, name) != value:
                 raise ValueError(f"config.{name} has changed since the model was built; pass it to from_pretrained")
-        past, frames = 0 if cache is None else cache.columns, count_frames(self, pixel_values, tower_features)
-        limits = {"past_columns": past, "frames": frames, "vocabulary": self.config.text_config.vocab_size}
-        given = input_ids, attention_mask, voter_mask, None if past else video_layout, frame_layout, labels
-        return read_batch(*given, **limits, keeps_aspect=keeps_aspect(self.config.vision_config))
+        frames = self.tower.count_frames(batch.pixel_values, batch.tower_features)
+        if frames and cache is not None and cache.kv is not None:
+            raise ValueError("frames were given with a cache that has begun; all videos belong in the first turn")
+        sequences = batch.sequences(
+            past=0 if cache is None else cache.columns,
+            frames=frames,
+            vocabulary=self.config.text_config.vocab_size,
+            geometry=self.tower.geometry,
+        )
+        self.method.check_call(sequences, learning=self.training and torch.is_grad_enabled())
+        return sequences
 
-    @torch.compiler.disable
-    def _plan(
-        self,
-        pieces: list[Piece],
-        frames: Frames,
-        cache: DividCache | None,
-        length: int,
-        logits_to_keep: int | None,
-        evidence: Evidence | None,
-    ) -> tuple[Packed, Wanted]:
-        """The packed rows with their plan, and which of them need logits."""
-        text_only = logits_to_keep == 1 and all(p.labels is None and len(p.tokens) > p.prefix_rows for p in pieces)
-        left, packed = plan_call(self, pieces, frames, cache, evidence, text_only)
-        return packed, wanted_rows(left, packed, length, logits_to_keep)
+
+def _check_call(batch: Batch, cache: object, others: dict[str, Any]) -> None:
+    """Refuse what can be refused without reading a tensor."""
+    for name in _UNSUPPORTED:
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f"Divid does not take {name}: it packs and numbers tokens itself, and stores no attention")
+    if cache is not None and not isinstance(cache, DividCache):
+        raise TypeError(f"cache must be one that Divid returned, not a {type(cache).__name__}")
+    if cache is not None and cache.kv is not None and len(cache.sequences) != len(batch.input_ids):
+        raise ValueError(f"the cache holds {len(cache.sequences)} sequences, and input_ids {len(batch.input_ids)}")
 
 
 def _mean_loss(logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:

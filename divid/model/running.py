@@ -1,4 +1,4 @@
-"""Internal: running a model that may be in training, from any number of threads."""
+"""Running a model that may be in training, from any number of threads."""
 
 import copy
 import threading
@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-__all__ = ["adapters", "evaluating", "unwrapped"]
+if TYPE_CHECKING:
+    from divid.model.modeling import DividForConditionalGeneration
 
 
 @dataclass
@@ -62,6 +63,6 @@ def adapters(modules: Iterable[Any]) -> list[Any]:
     return copy.deepcopy([[m.disable_adapters, m.active_adapters, getattr(m, "scaling", None)] for m in tuned])
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> "DividForConditionalGeneration":
     """The Divid model inside PEFT's wrapper, with its adapters, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -17,8 +17,8 @@ from divid.hub.encoders import PixelFormat
 from divid.hub.errors import ModelError
 from divid.hub.identity import checkpoint_id
 from divid.hub.revisions import revision_of
-from divid.model.vision.chunks import frames_a_chunk, in_chunks
-from divid.model.vision.int8 import Int8Tower
+from divid.model.int8_tower import Int8Tower
+from divid.model.tower import frames_per_chunk, in_chunks
 from divid.ops.int8.layers import misfit
 from divid.storage.files import StrPath
 
@@ -55,7 +55,7 @@ class Matcher:
         vision = self._config.vision_config
         side = round(_SHARE_OF_THE_SIDE * vision.image_size / vision.patch_size)
         self.size = (side * vision.patch_size,) * 2
-        self._pixels, self._chunk = PixelFormat(self.name), frames_a_chunk(device, side**2)
+        self._pixels, self._chunk = PixelFormat(self.name), frames_per_chunk(device, side**2)
         self._int8 = Int8Tower() if device.type == "cpu" and not misfit(vision.hidden_act) else None
         self.identity = [checkpoint_id(self.name), self.size, device.type, self._int8 is not None]
 

@@ -13,7 +13,7 @@ from divid.searching.findings import Findings, Hit
 from divid.storage.files import StrPath
 
 if TYPE_CHECKING:
-    from divid.inference.model import VideoModel
+    from divid.model.loading import Loaded
 
 
 def search(
@@ -26,7 +26,7 @@ def search(
     clips: StrPath | None = None,
     every: float = 2.0,
     encoder: StrPath | None = None,
-    model: "StrPath | VideoModel | None" = None,
+    model: "StrPath | Loaded | None" = None,
     check: bool = True,
     device: str | None = None,
     cache: bool = True,

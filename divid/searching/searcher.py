@@ -10,11 +10,10 @@ import numpy as np
 
 from divid.hub.checkpoints import choose_device
 from divid.hub.errors import ModelError
-from divid.inference.encoded.encoding import encode
-from divid.inference.encoded.verdict import yes_against_no
-from divid.inference.model import VideoModel, load
-from divid.model.processing.messages import check_text
+from divid.model.loading import Loaded, load_for_inference
+from divid.model.messages import check_text
 from divid.model.running import evaluating
+from divid.model.verdict import yes_against_no
 from divid.progress import progress, track
 from divid.searching.encoder import Floats, Matcher
 from divid.searching.findings import Findings, Hit
@@ -34,17 +33,19 @@ class Searcher:
     def __init__(
         self,
         *,
-        model: StrPath | VideoModel | None = None,
+        model: StrPath | Loaded | None = None,
         encoder: StrPath | None = None,
         check: bool = True,
         every: float = EVERY_S,
         device: str | None = None,
         cache: bool = True,
     ) -> None:
-        place = model.model.device if isinstance(model, VideoModel) and device is None else choose_device(device)
+        place = model.model.device if isinstance(model, Loaded) and device is None else choose_device(device)
         self.matcher = Matcher(encoder, place)
         self._index = partial(Index, self.matcher, every=every, cache=cache)
-        self._model = None if not check else model if isinstance(model, VideoModel) else load(model, device=device)
+        self._model = None
+        if check:
+            self._model = model if isinstance(model, Loaded) else Loaded(*load_for_inference(model, device, None))
 
     def search(self, files: Sequence[str], findings: Findings, top: int | None, min_score: float) -> None:
         """Add to `findings` what its queries find in these files."""
@@ -120,8 +121,8 @@ class Searcher:
         clip = read_at(source, moments, size=(processor.frame_size,) * 2)
         try:
             with evaluating(model):
-                encoded = encode(model, processor, Clip(clip.frames, moments - moments[0], end - start))
-                verdict = yes_against_no(model, processor, encoded.cache, processor.prompts.ask_presence(query))
+                cache = model.encode_video(**processor("", Clip(clip.frames, moments - moments[0], end - start)))
+                verdict = yes_against_no(model, processor, cache, processor.prompts.ask_presence(query))
         except ValueError as error:
             raise ModelError(str(error)) from error
         return score(logit, verdict.item())

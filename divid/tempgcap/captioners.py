@@ -10,8 +10,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from divid.hub.checkpoints import model_type, quiet_transformers, read_settings
 from divid.hub.encoders import PixelFormat
 from divid.inference.model import load
-from divid.model.backbones import VLMS
 from divid.model.config import DividConfig
+from divid.model.registry import VLMS
 from divid.tempgcap.models import load_network
 from divid.video.types import Clip, Size
 

@@ -10,10 +10,9 @@ from torch.utils.data import Dataset, get_worker_info
 from divid.data.samples import Sample
 from divid.data.tasks import to_messages
 from divid.data.text_files import OnError, stop
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.processing.tokens import Tokens, pad
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
+from divid.model.prompt import Tokens, pad
 from divid.storage.files import StrPath
 from divid.training.features import FeatureCache, Frames, decode
 from divid.training.items import items_of
@@ -89,7 +88,7 @@ class VideoDataset(Dataset[Item]):
         if problems := sample.span_problems(None if frames is None else frames.duration):
             raise ValueError("; ".join(problems))
         messages = to_messages(sample, self._processor.prompts)
-        tokens = Script(self._processor).conversation(messages, None if frames is None else frames.times)
+        tokens = self._processor.builder.conversation(messages, None if frames is None else frames.times)
         if len(tokens.ids) > self._max_length:
             raise ValueError(
                 f"{len(tokens.ids):,} tokens are over the limit of {self._max_length:,}; "

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.tokens import Tokens
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
+from divid.model.prompt import Tokens
 from divid.training.job import Job
 from divid.training.model import part_of
 from divid.training.settings import read_deepspeed
@@ -50,8 +50,8 @@ def _example(job: Job) -> Iterator[str]:
 
 def _stretches(tokens: Tokens, processor: DividProcessor) -> Iterator[str]:
     def role(row: int) -> str:
-        if row < tokens.lead_rows + tokens.video_rows:
-            return "lead" if row < tokens.lead_rows else "video"
+        if row < tokens.lead_tokens + tokens.video_tokens:
+            return "lead" if row < tokens.lead_tokens else "video"
         return "prompt" if tokens.labels[row] == IGNORED else "LABEL"
 
     for name, rows in groupby(range(len(tokens.ids)), role):

@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from divid import __version__
 from divid.data.samples import Sample
-from divid.model.processing.cutting import FrameTimes
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.rows.grids import Framing
+from divid.model.geometry import SQUARE, FrameTimes, Framing
+from divid.model.processing import DividProcessor
+from divid.model.tower import Tower
 from divid.storage.disk_cache import DiskCache, digest
 from divid.video.fingerprint import fingerprint
 
@@ -29,7 +29,7 @@ class Frames(NamedTuple):
     duration: float
     values: Tensor  # pixels [frames, 3, size, size], or the tower's features [frames, patches, width]
     key: str | None = None  # in the cache
-    framing: Framing | None = None  # also in `times`, but a loader that copies lists drops it there
+    framing: Framing = SQUARE  # also in `times`, but a loader that copies lists drops it there
 
     @property
     def are_features(self) -> bool:
@@ -38,21 +38,22 @@ class Frames(NamedTuple):
 
 def decode(sample: Sample, processor: DividProcessor) -> Frames:
     """The sample's pixels. A file that the reader only gets through with a warning is refused, as in `data check`."""
-    script = Script(processor)
+    assert sample.source is not None
+    reader = processor.reader
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=UserWarning, module=r"divid\.")
         try:
-            clip = script.read(sample.source, start=sample.start, end=sample.end)
+            clip = reader.read(sample.source, start=sample.start, end=sample.end)
         except UserWarning as warning:
             raise ValueError(str(warning)) from None
-    if sample.spans and not script.tells_seconds:
+    if sample.spans and not reader.tells_seconds:
         warnings.warn(
             "this model knows its frames' order and not their times, so it cannot learn spans; "
             "convert it with writes_timestamps=True, which writes each frame's time before it",
             stacklevel=1,
         )
-    times = script.times_of(clip)
-    return Frames(times, clip.duration, script.pixels_of(clip), framing=times.framing)
+    times = reader.times_of(clip)
+    return Frames(times, clip.duration, reader.pixels_of(clip), framing=times.framing)
 
 
 class FeatureCache:
@@ -61,18 +62,18 @@ class FeatureCache:
     It holds no tower, so loader workers can read it.
     """
 
-    def __init__(self, disk: DiskCache, tower: Any) -> None:
-        self._disk, self._tower_hash = disk, _hash(tower)
+    def __init__(self, disk: DiskCache, tower: Tower) -> None:
+        self._disk, self._tower_hash, self._geometry = disk, _hash(tower), tower.geometry
 
     def read(self, sample: Sample, processor: DividProcessor) -> Frames:
         """The features if they are there, else the pixels."""
         assert sample.source is not None
         sampling = (processor.num_frames, sample.start or 0.0, sample.end)
-        timing = [] if processor.cutting is None else [processor.frame_template]  # It decides the framing's ticks.
+        timing = [processor.frame_template] * bool(self._geometry.to_dict())  # It decides the framing's ticks.
         key = digest(_VERSION, __version__, self._tower_hash, fingerprint(sample.source), sampling, *timing)
         return self._get(key) or decode(sample, processor)._replace(key=key)
 
-    def features(self, frames: Frames, tower: Any) -> Tensor:
+    def features(self, frames: Frames, tower: Tower) -> Tensor:
         """The features of what `read` gave."""
         assert frames.key is not None
         # A worker reads ahead, so an earlier step may have stored them since.
@@ -81,8 +82,8 @@ class FeatureCache:
         features = run_tower(frames, tower)
         seconds = torch.tensor([*frames.times, frames.duration], dtype=torch.float64)
         tensors = {"features": features.contiguous(), "seconds": seconds}
-        if frames.framing is not None:
-            tensors |= {"grid": torch.tensor(frames.framing.grid), "ticks": torch.tensor(frames.framing.ticks)}
+        if layout := frames.framing.frame_layout():
+            tensors |= {"grid": torch.tensor(layout[0][:2]), "ticks": torch.tensor(layout)[:, 2].clone()}
         self._disk.put(frames.key, lambda path: save_file(tensors, path))
         return features
 
@@ -90,25 +91,24 @@ class FeatureCache:
         def read(path: Path) -> Frames:
             tensors = load_file(path)
             *times, duration = tensors["seconds"].tolist()
-            framing = None
-            if "grid" in tensors:
-                framing = Framing(tuple(tensors["grid"].tolist()), tuple(tensors["ticks"].tolist()))
+            layout = [[*tensors["grid"].tolist(), tick] for tick in tensors.get("ticks", ())]
+            framing = self._geometry.framing(np.array(layout) if layout else None)
             features = tensors["features"].clone()  # A view would keep the file mapped.
-            return Frames(FrameTimes.of(times, framing), duration, features, key, framing)
+            return Frames(FrameTimes(times, framing), duration, features, key, framing)
 
         return self._disk.get(key, read)
 
 
-def run_tower(frames: Frames, tower: Any) -> Tensor:
+def run_tower(frames: Frames, tower: Tower) -> Tensor:
     """The features with no gradient and no dropout, the same in training and in validation."""
     training = tower.training
     with torch.no_grad(), torch.autocast(tower.vision.device.type, enabled=False):
-        features = tower.eval()(frames.values, grid=frames.framing and frames.framing.grid)
+        features = tower.eval()(frames.values, grid=frames.framing.grid)
     tower.train(training)
     return features
 
 
-def hold_still(tower: Any) -> None:
+def hold_still(tower: Tower) -> None:
     """Make a frozen tower that the model calls by itself compute as in `run_tower`, once it is in eval mode."""
     running = ExitStack()
 
@@ -120,12 +120,12 @@ def hold_still(tower: Any) -> None:
     tower.vision.register_forward_hook(lambda *_: running.close(), always_call=True)
 
 
-def _hash(tower: Any) -> str:
+def _hash(tower: Tower) -> str:
     config, weights = tower.config, hashlib.sha256()
     for name, weight in sorted(tower.state_dict().items()):
         weights.update(f"{name} {weight.dtype}".encode())
         weights.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
-    vision = config.vision_config.to_dict()
+    vision = config.vision_config.to_dict() | {"image_size": tower.size}
     vision = {key: vision[key] for key in vision.keys() - {"_name_or_path", "transformers_version", "dtype"}}
     pooling = (tower.grid, config.pixel_shuffle, config.tower_final_norm)
     savings = {
@@ -133,7 +133,7 @@ def _hash(tower: Any) -> str:
         "coarse_size": config.coarse_size,
         "threshold": config.change_threshold,
     }
-    savings["int8"] = config.int8_tower and tower.vision.device.type == "cpu"
+    savings["int8"] = tower.int8 and tower.vision.device.type == "cpu"
     used = [savings] if any(savings.values()) else []
-    used += [{"merged_to": tower.share}] if config.framework == "tome" else []
+    used += [{"merged_to": tower.share}] if tower.share is not None else []
     return digest(weights.hexdigest(), vision, pooling, config.image_mean, config.image_std, *used)

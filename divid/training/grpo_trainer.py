@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from divid.data.samples import Sample
-from divid.model.processing.tokens import Tokens
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.prompt import Tokens
 from divid.training.dataset import Item, collate_text
 from divid.training.features import hold_still
 from divid.training.job import Job

@@ -84,7 +84,7 @@ class Job:
 
     def _rivals_rows(self) -> int:
         """How many more rows this framework gives a whole video than Divid's temporal branch has."""
-        rows, config = self.processor.video_rows, self.model.config
+        rows, config = self.processor.frame_tokens, self.model.config
         return config.num_frames * (rows.per_frame - config.temporal_grid**2) + rows.slow_frames * rows.per_slow_frame
 
 

@@ -15,13 +15,13 @@ from transformers import set_seed
 
 from divid.extras import require
 from divid.hub.checkpoints import model_type
-from divid.model.backbones import VLMS
 from divid.model.config import DividConfig
-from divid.model.loading.conversion import Converted, from_backbones
-from divid.model.loading.folders import DEFAULT_MODEL, load_pretrained
-from divid.model.loading.version_1 import VERSION_1_SETTINGS
+from divid.model.conversion import Converted, from_backbones, reconfigured
+from divid.model.loading import DEFAULT_MODEL, load_pretrained
+from divid.model.migration import VERSION_1_SETTINGS
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
+from divid.model.processing import DividProcessor
+from divid.model.registry import VLMS
 from divid.storage.versions import located
 from divid.training.recipe import DividRecipe, TuneSection
 
@@ -70,7 +70,10 @@ def load_model(recipe: DividRecipe, conversion: int = CONVERSION) -> Converted:
         raise ValueError(f"{recipe.where(f'model.{key}')}: {error}") from None
     with located(recipe.where("model.prompts")):
         processor.prompts = replace(processor.prompts, **section.prompts.model_dump(exclude_none=True))
-    return model, processor.match(model.config)
+    if section.prompts.neutral is not None:
+        model = reconfigured(model, **processor.prompt_settings())
+    model.own_processor = processor.match(model.config)
+    return model, processor
 
 
 def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) -> Any:

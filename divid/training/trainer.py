@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from divid.data.predictions import Prediction, write_predictions
-from divid.model import backbones
-from divid.model.rows.batch import IGNORED
+from divid.model.backbones import language
+from divid.model.batch import IGNORED
 from divid.ops.diagnosis import backend_for, check_backend
 from divid.training import validation as _validation
 from divid.training.dataset import Item, collate_text
@@ -171,7 +171,7 @@ class SupervisedTrainer(RecipeTrainer):
 
     def _check_kernels(self) -> None:
         text = self.divid.config.text_config
-        head_dim = backbones.head_dim(text)
+        head_dim = language.head_dim(text)
         device, dtype = self.args.device, self.settings.dtype
         backend = backend_for(device, dtype, head_dim)
         check = check_backend(backend, device, dtype, head_dim, text.num_attention_heads, text.num_key_value_heads)

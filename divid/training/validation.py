@@ -9,9 +9,9 @@ from divid.data.predictions import Prediction
 from divid.data.samples import Sample
 from divid.evaluation.benchmark import Benchmark
 from divid.evaluation.scoring import score
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.tokens import Tokens
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
+from divid.model.prompt import Tokens
 from divid.training.dataset import Item
 
 _SCORED_TASKS = ("grounding", "grounded_qa", "qa")

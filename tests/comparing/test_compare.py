@@ -14,8 +14,6 @@ from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
 from divid.evaluation.compare.feature_cache import FeatureMemory
 from divid.evaluation.compare.summary import wilson
 from divid.inference import VideoModel
-from divid.inference.toolkit import next_tokens
-from divid.model.processing.script import Script
 from divid.video.write import write_video
 from tests import tiny
 from tests.data.command import run
@@ -82,8 +80,8 @@ def test_own_samples_are_scored_as_each_setting_answers_them_alone(files, tmp_pa
     ours = rows["Divid, temporal_grid=1"]
     assert ours["same_answer"][0] == 20 * np.equal(*said.values()).sum() < 100
     plain = videos["Source"].ask_many(PLAIN_QUESTIONS, max_new_tokens=32)
-    asked = [(one.question, Script(full.processor).answer(one.text)) for one in plain]
-    shares = [np.equal(*(next_tokens(video, *one) for video in videos.values())).mean() for one in asked]
+    asked = [(one.question, full.processor.builder.answer(one.text)) for one in plain]
+    shares = [np.equal(*(video.likeliest_tokens(*one) for video in videos.values())).mean() for one in asked]
     assert ours["same_token"][0] == pytest.approx(100 * np.mean(shares))
 
 
@@ -101,7 +99,7 @@ def test_the_next_tokens_of_a_greedy_answer_are_that_answer():
     model, processor = tiny.build(**tiny.LAZY)
     inputs = processor("Who?", tiny.clip())
     answer = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :].tolist()
-    assert next_tokens(VideoModel(model, processor).open(tiny.clip()), "Who?", answer) == answer
+    assert VideoModel(model, processor).open(tiny.clip()).likeliest_tokens("Who?", answer) == answer
 
 
 @torch.no_grad()

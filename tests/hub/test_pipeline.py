@@ -8,7 +8,7 @@ from transformers import Trainer, TrainingArguments, pipeline
 from divid.data import Sample
 from divid.inference import VideoModel
 from divid.model import from_vlm
-from divid.model.loading.folders import save_pretrained
+from divid.model.loading import save_pretrained
 from divid.video.write import write_video
 from tests import tiny
 from tests.model import qwen

@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 import divid
 from divid.hub.revisions import revision_of
-from divid.model.loading.folders import DEFAULT_MODEL
+from divid.model.loading import DEFAULT_MODEL
 from tests.model.test_conversion import make_smolvlm, saved
 
 COMMIT = "9cda5c165b28c68a52e9bb542d2b89f0f6963709"

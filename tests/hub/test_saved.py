@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText, Trainer, TrainingArguments
 
 import divid
 from divid.hub.identity import checkpoint_id
-from divid.model.loading.folders import load_pretrained
+from divid.model.loading import load_pretrained
 from tests import tiny
 
 OWN_CARD = "---\nlicense: mit\n---\n# Mine\n"

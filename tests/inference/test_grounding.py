@@ -5,10 +5,8 @@ import pytest
 import torch
 
 from divid.inference import VideoModel
-from divid.inference.encoded.encoding import Timeline
-from divid.inference.grounding import best_span
-from divid.inference.likeness import Likeness
-from divid.model.processing.script import Script
+from divid.inference.encoded_video import Timeline
+from divid.inference.grounding import Likeness, best_span
 from divid.video import Clip
 from tests import tiny
 from tests.model.test_lazy_tower import frames_seen
@@ -65,7 +63,7 @@ def test_a_model_that_writes_timestamps_is_read_and_kept_inside_the_window():
     model, processor = tiny.build(writes_timestamps=True)
     video = VideoModel(model, processor).open(tiny.clip(), start=2, end=5)
     tokens = [*processor.tokenizer("From 1 to 3 s and 4 to 9 s.")["input_ids"], 2]
-    start = len(video._encoded.tokens) + len(Script(processor).question(processor.prompts.ask_grounding("a cat")).ids)
+    start = len(video._encoded.tokens) + len(processor.builder.question(processor.prompts.ask_grounding("a cat")).ids)
     answer = video.ground("a cat", prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]])
     assert (answer.question, answer.source, answer.spans) == ("a cat", "text", [(2, 3), (4, 5)])
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from divid.inference import VideoModel
-from divid.model.processing.script import Script
 from tests import tiny
 from tests.model.test_lazy_tower import frames_seen
 
@@ -18,7 +17,7 @@ SHORT = {"max_new_tokens": 4}
 @pytest.fixture
 def every_frame_stands_out(monkeypatch):
     """A random model's attention is flat, and every question's shortlist would be the same."""
-    monkeypatch.setattr("divid.model.keyframes.shortlist._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.voting._STANDS_OUT", 0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"shortlist": 3}, tiny.LAZY, tiny.LAZY | {"int8_tower": True}], ids=str)
@@ -113,7 +112,7 @@ def test_a_cut_file_warns_from_the_cache_too(tmp_path):
 @pytest.mark.parametrize("frames", [1000, 3000])
 def test_too_many_frames_are_refused_before_any_is_read(frames):
     owner = VideoModel(*tiny.build())
-    assert len(Script(owner.processor).video(range(frames)).ids) > 8192
+    assert len(owner.processor.builder.video(range(frames)).ids) > 8192
     sizes = frames_seen(owner.model)
     with pytest.raises(ValueError, match="use fewer frames"):
         owner.open(np.zeros((frames, 16, 16, 3), np.uint8), frames=frames, times=range(frames))

@@ -5,7 +5,7 @@ import torch
 
 from divid.hub.identity import _hash_in_place
 from divid.inference import VideoModel
-from divid.inference.encoded.identity import model_digest
+from divid.inference.identity import model_digest
 from divid.storage.disk_cache import cache_home
 from divid.video.write import write_video
 from tests import tiny

@@ -7,7 +7,6 @@ from transformers import GenerationConfig
 
 from divid.inference import VideoModel
 from divid.inference.answer import word_gates
-from divid.model.processing.script import Script
 from tests import tiny
 
 QUESTIONS = [f"What is thing number {'very ' * (n % 4)}{n}?" for n in range(16)]
@@ -65,7 +64,7 @@ def test_sixteen_questions_equal_each_alone_and_keep_one_unmoved_copy_of_the_vid
         hook.remove()
     assert [(a.text, a.keyframes) for a in together] == [(a.text, a.keyframes) for a in alone]
     assert len({a.text for a in together}) > 1
-    assert rows[0] == sum(len(Script(owner.processor).question(question).ids) for question in QUESTIONS)
+    assert rows[0] == sum(len(owner.processor.builder.question(question).ids) for question in QUESTIONS)
     for name, (k, _) in store.rows.items():
         assert k.data_ptr() == before[name][0]
         assert torch.equal(k[: store.video_rows], before[name][1])
@@ -101,7 +100,7 @@ def test_an_interrupted_turn_leaves_the_chat_as_it_was(owner, video):
 
 def test_streamed_pieces_add_up_to_the_answer(owner, video):
     pieces, tokens = [], owner.processor.tokenizer(" From 1 to 3 seconds. \n")["input_ids"]
-    start = len(video._encoded.tokens) + len(Script(owner.processor).question("When?").ids)
+    start = len(video._encoded.tokens) + len(owner.processor.builder.question("When?").ids)
     script = {"prefix_allowed_tokens_fn": lambda _, ids: [[*tokens, 2][len(ids) - start]], "suppress_tokens": None}
     answer = video.ask("When?", stream=pieces.append, **script)
     assert len(pieces) > 3

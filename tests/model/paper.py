@@ -4,11 +4,10 @@ It shares only weights with the model. Each turn runs the whole spatial sequence
 """
 
 import math
+import statistics
 
 import torch
 import torch.nn.functional as F
-
-from divid.model.keyframes.shortlist import shortlist
 
 
 def rms_norm(x, module):
@@ -144,6 +143,21 @@ def scout(model, video, question, rows_of_frame):
     return torch.stack(votes)
 
 
+def shortlist(votes, neutral, count, stands_out=0.4):
+    """The frames to which the question adds most attention, if that stands out; then those in the widest gaps."""
+    added = ((votes - neutral).sum(0) / neutral.sum(0).mean()).tolist()
+    added, frames = [value - statistics.median(added) for value in added], range(len(added))
+    chosen = [frame for frame in sorted(frames, key=lambda t: -added[t]) if added[frame] > stands_out][:count]
+
+    def room(frame):
+        mirrored = [-1 - frame, 2 * len(frames) - 1 - frame]
+        return min(abs(frame - other) for other in [*mirrored, *chosen])
+
+    while len(chosen) < min(count, len(frames)):
+        chosen.append(max(frames, key=room))
+    return sorted(chosen)
+
+
 def run(model, inputs, neutral=None):
     """The logits of one unpadded sequence, and each layer's frame scores for its first turn."""
     config = model.config
@@ -158,7 +172,7 @@ def run(model, inputs, neutral=None):
         neutral = scout(model, hidden[:start], model.model.embed_tokens.weight[config.neutral_ids], rows_of_frame)
         for first, stop in turns:
             votes = scout(model, hidden[:start], hidden[[i for i in range(first, stop) if voters[i]]], rows_of_frame)
-            allowed[first] = shortlist(votes.numpy(), neutral.numpy(), range(len(frames)), config.shortlist)
+            allowed[first] = shortlist(votes, neutral, config.shortlist)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
 
     for index, layer in enumerate(model.model.layers):

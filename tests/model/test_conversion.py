@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from divid.model import from_backbones, from_vlm
-from divid.model.loading.folders import load_pretrained, save_pretrained
+from divid.model.loading import load_pretrained, save_pretrained
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:these weights start at random", "ignore:Divid has no use")

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from divid.model.processing.script import Script
 from tests import tiny
 from tests.model.promises import assert_cache_changes_nothing, assert_same_generation, generate
 
@@ -74,7 +73,7 @@ def test_sampling_and_beams_equal_an_uncached_run(built, options):
 
 
 def second_turn(processor, inputs, first):
-    question = torch.tensor([Script(processor).question("And after that?", later_turn=True).ids]).expand(len(first), -1)
+    question = torch.tensor([processor.builder.question("And after that?", later_turn=True).ids]).expand(len(first), -1)
     answer, asked = first.shape[1] - inputs["input_ids"].shape[1], question.shape[1]
     return {
         **inputs,

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from divid.model import Evidence
-from divid.model.keyframes.context import contexts_of
-from divid.model.keyframes.shortlist import shortlist
-from divid.model.processing.script import Script
-from divid.model.rows.batch import Piece
+from divid.model.batch import Sequence
+from divid.model.keyframes import _timestamps
+from divid.model.voting import shortlist
 from divid.video import Clip
 from tests import tiny
 from tests.model import promises
@@ -84,9 +83,9 @@ def test_lora_learns_through_the_keyframes_own_pass_also_under_autocast():
 def test_a_frames_context_is_its_own_timestamp_without_the_end_of_the_frame_before():
     model, processor = tiny.build()
     processor.frame_template = "at {timestamp}<global-img>{frame}<fake_token_around_image>"
-    tokens = Script(processor).video([0, 9.5, 10])
-    video = Piece.of(tokens.ids, lead_rows=tokens.lead_rows, video_rows=tokens.video_rows, frames=range(3))
-    timestamps = [processor.tokenizer.decode(context.timestamp) for context in contexts_of(model.config, video)]
+    tokens = processor.builder.video([0, 9.5, 10])
+    video = Sequence.video_of(tokens.ids, tokens.lead_tokens, 3, tokens.framing)
+    timestamps = [processor.tokenizer.decode(ids) for ids in _timestamps(model.config, video)]
     assert timestamps == ["at 0.0s<global-img>", "at 9.5s<global-img>", "at 10.0s<global-img>"]
 
 
@@ -173,7 +172,7 @@ def test_text_may_follow_its_video_in_a_later_call():
 
 @pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
-    monkeypatch.setattr("divid.model.keyframes.shortlist._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.voting._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)
     cache = model.encode_video(**processor("Who?", tiny.clip()))
     for mode, question in (

@@ -16,10 +16,9 @@ import divid
 from divid.data import parse_spans
 from divid.inference import VideoModel
 from divid.model import DividForConditionalGeneration, Evidence, from_vlm
-from divid.model.backbones import VLMS
 from divid.model.backbones.parts import Parts
-from divid.model.loading.folders import load_pretrained, save_pretrained
-from divid.model.processing.script import Script
+from divid.model.loading import load_pretrained, save_pretrained
+from divid.model.registry import VLMS
 from divid.training import VideoDataset, train
 from divid.video.write import write_video
 from tests import tiny
@@ -90,7 +89,7 @@ def test_a_keyframe_is_rotated_by_its_own_time_and_ends_before_the_text(convert)
     model, processor = convert("qwen2_5_vl", shortlist=0, num_keyframes=2)
     inputs, evidence = processor(["Who?", "Why?"], [qwen.clip(1, 4), qwen.clip(grid=(3, 11), step_s=0.5)]), Evidence()
     cache = model(**inputs, use_cache=True, evidence=evidence).past_key_values
-    chosen, talk, lead = evidence.keyframes[1][1].tolist(), cache.conversations[1], int(inputs["video_layout"][1, 0])
+    chosen, talk, lead = evidence.keyframes[1][1].tolist(), cache.sequences[1], int(inputs["video_layout"][1, 0])
     # The coarse rows are 1 x 5 and end at tick 10. Those in full are 3 x 11, and end there too.
     assert talk.prefix.text_start == lead + 11 + 1
     places = torch.tensor([[2 * frame, y, x] for frame in chosen for y, x in np.ndindex(3, 11)]) + lead
@@ -187,9 +186,9 @@ def test_a_decode_step_launches_what_a_plain_models_does(convert):
 def test_a_frame_has_the_size_that_qwen_gives_it(convert, shown):
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-    script, shown = Script(convert("qwen2_vl", keyframe_grid=16)[1]), tuple(max(side // 7, 3) for side in shown)
-    size = script.size_for(shown)
-    assert size == smart_resize(*shown, qwen.ROW, 64 * qwen.ROW**2, 256 * qwen.ROW**2) == script.size_for(size)
+    geometry, shown = convert("qwen2_vl", keyframe_grid=16)[1].geometry, tuple(max(side // 7, 3) for side in shown)
+    size = geometry.size_for(shown)
+    assert size == smart_resize(*shown, qwen.ROW, 64 * qwen.ROW**2, 256 * qwen.ROW**2) == geometry.size_for(size)
 
 
 @families
@@ -232,8 +231,8 @@ def test_an_opened_video_answers_as_generate_does_also_from_its_file(convert, tm
 def test_a_model_that_writes_timestamps_is_asked_in_its_own_words(folder, sources, tmp_path, kind, name, words, reply):
     save_pretrained(*from_vlm(shutil.copytree(folder / kind, tmp_path / name), **EXACT), tmp_path / "divid")
     model, processor = load_pretrained(tmp_path / "divid")
-    script, asked = Script(processor), []
-    tokens = script.answer(reply, ended=True)
+    builder, asked = processor.builder, []
+    tokens = builder.answer(reply, ended=True)
 
     def force(_, ids):
         asked.append(processor.decode(ids))
@@ -278,7 +277,7 @@ def test_divid_train_learns_from_videos_of_several_shapes_with_its_cache_as_with
         train(tmp_path / "recipe.yaml", [*changes, "data.cache=false", f"output={tmp_path / 'false'}"])
         runs.assert_same_weights(tmp_path / "true", tmp_path / "false", atol=1e-4)
     trained = divid.load(tmp_path / "true", device="cpu")
-    assert Script(trained.processor).tells_seconds
+    assert trained.processor.reader.tells_seconds
     assert trained.open(tmp_path / "1.mp4").ground("a door opens", max_new_tokens=2).source == "text"
 
 

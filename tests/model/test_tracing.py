@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from divid.model.generation.decoding import begin_step, end_step, step
+from divid.model.generation.decode import begin_step, end_step, step
 from tests import tiny
 from tests.model.promises import assert_same_generation, generate, two_turns
 

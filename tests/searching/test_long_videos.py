@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import divid
-from divid.inference.focus import focused
-from divid.inference.likeness import Likeness
+from divid.inference.grounding import Likeness
+from divid.inference.long_video import focused
 from divid.plots import plot_evidence
 from divid.searching import encoder as _encoder
 from divid.searching.index import Profile

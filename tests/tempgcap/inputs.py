@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from divid.data import read_samples
-from divid.model.loading.folders import save_pretrained
+from divid.model.loading import save_pretrained
 from divid.tempgcap import build
 from divid.tempgcap.candidates import Candidate
 from divid.video.write import write_video

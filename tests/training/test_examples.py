@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import divid
-from divid.model.tower import pool
+from divid.model.geometry import average_pool as pool
 from divid.training import train
 from tests.training import runs
 

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import divid
 from divid.data import read_predictions
 from divid.evaluation import grounding_metrics
-from divid.model.config import SELECTIONS
+from divid.model.variants import SELECTIONS
 from divid.ops import diagnosis as _diagnosis
 from divid.training import VideoDataset, collate
 from divid.training.dry_run import describe

@@ -10,9 +10,7 @@ from divid.evaluation.candidate import seeded
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Case
 from divid.evaluation.compare.feature_cache import FeatureMemory
 from divid.inference.model import VideoModel
-from divid.inference.toolkit import next_tokens, open_clip
 from divid.inference.video import Video
-from divid.model.processing.script import Script
 from divid.video.types import Clip
 
 _PLAIN_TOKENS = 32
@@ -38,11 +36,11 @@ class Asker:
 
     def outcome(self, loaded: VideoModel, case: Case, clip: Clip, source: Outcome | None) -> Outcome:
         """`source` is the source's own outcome, unless this is it."""
-        script, questions = Script(loaded.processor), [one.worded(loaded.processor.prompts) for one in case.questions]
-        clip, opened, replies = script.read(clip, len(clip.times)), list[Video](), list[str]()
+        builder, questions = loaded.processor.builder, [one.worded(loaded.processor.prompts) for one in case.questions]
+        clip, opened, replies = loaded.processor.reader.read(clip, len(clip.times)), list[Video](), list[str]()
 
         def open_and_ask() -> None:
-            opened.append(open_clip(loaded, clip, case.start, case.end, encoder=self._encoder))
+            opened.append(loaded.open_clip(clip, case.start, case.end, encoder=self._encoder))
             replies.append(opened[0].ask(questions[0], max_new_tokens=self._most).text)
 
         with seeded(loaded.model.device):
@@ -60,7 +58,8 @@ class Asker:
                 plain = source.plain_replies
             pairs = zip(PLAIN_QUESTIONS, plain, strict=True)
             tokens = [
-                next_tokens(video, question, script.answer(reply) or [script.stop_id]) for question, reply in pairs
+                video.likeliest_tokens(question, builder.answer(reply) or [builder.stop_id])
+                for question, reply in pairs
             ]
         return Outcome(replies=replies, wait_s=wait_s, plain_replies=plain, tokens=tokens)
 
@@ -68,5 +67,5 @@ class Asker:
         """What is done once, such as quantising a tower or loading AKS's encoder, is no part of a wait."""
         with self.memory.set_aside():
             one_frame = Clip(clip.frames[:1], clip.times[:1], clip.duration)
-            open_clip(loaded, one_frame, encoder=self._encoder).ask(question, max_new_tokens=2)
+            loaded.open_clip(one_frame, encoder=self._encoder).ask(question, max_new_tokens=2)
         self._cold.remove(loaded)

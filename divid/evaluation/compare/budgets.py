@@ -13,8 +13,8 @@ from divid.bench.setting import Setting
 from divid.inference.model import VideoModel
 from divid.model.config import DividConfig
 from divid.model.counting import count_flops
+from divid.model.registry import method_class
 from divid.model.running import evaluating
-from divid.model.variants.budgeted.budget import frames_kept
 from divid.video.types import Clip
 
 
@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     def flops(self, loaded: VideoModel) -> int:
         """From a run on made-up features, since the count depends on no value."""
         model, tower = loaded.model, loaded.model.tower
-        pictures = frames_kept(model.config, tower.pictures) * tower.pictures
+        pictures = model.method.frames_read() * tower.geometry.pictures
         inputs = loaded.processor(self.question, self.clip, num_frames=pictures)
         shape = len(inputs.pop("pixel_values")), tower.grid**2, tower.width
         features = torch.randn(shape, device=model.device, dtype=model.dtype)
@@ -44,8 +44,8 @@ class Workload(NamedTuple):
 
     def fit(self, source: VideoModel, settings: dict[str, Any], target: int) -> tuple[float, int]:
         """The budget, in whole frames or rows, whose FLOPs come nearest to `target`; and those."""
-        config, pictures = source.model.config, source.model.tower.pictures
-        steps = frames_kept(config, pictures) if settings["framework"] == "aks" else config.keyframe_grid**2
+        full, rival = source.model.method, method_class(settings["framework"])
+        steps = full.frames_read() if rival.chooses_frames else full.tokens_per_frame()
         flops = cache(lambda kept: self.rivals_flops(source, settings | {"budget": kept / steps}))
         over = 1 + bisect_left(range(1, steps), target, key=flops)
         kept = min(over, max(over - 1, 1), key=lambda kept: abs(flops(kept) - target))

@@ -18,7 +18,7 @@ class FeatureMemory:
 
     def serve(self, tower: Any) -> None:
         forward = tower.forward
-        kind = tower.grid, tower.config.int8_tower, getattr(tower, "share", None)
+        kind = tower.grid, tower.int8, tower.share
 
         def remembering(pixels: Tensor, size: int, grid: Any = None) -> Tensor:
             how = kind, size, grid

@@ -19,7 +19,6 @@ from divid.evaluation.compare.methods import NAMES, Method, methods_of, read_var
 from divid.evaluation.compare.summary import summarise
 from divid.inference.model import VideoModel
 from divid.inference.settings import load_with
-from divid.model.processing.script import Script
 from divid.plots.comparison import draw_comparison
 from divid.plots.figure import check_figure_path
 from divid.progress import progress, track
@@ -106,7 +105,7 @@ def compare(
 
 
 def _read(source: VideoModel, case: Case) -> Clip:
-    return Script(source.processor).read(case.source, start=case.start, end=case.end)
+    return source.processor.reader.read(case.source, start=case.start, end=case.end)
 
 
 def _run(asker: Asker, methods: Sequence[Method], cases: Sequence[Case], folder: _Folder) -> list[list[Outcome]]:

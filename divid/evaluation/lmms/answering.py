@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from divid.evaluation.lmms.questions import Question
 from divid.inference.model import VideoModel
 from divid.inference.video import Video
-from divid.model.processing.messages import Media
-from divid.model.processing.script import Script
-from divid.model.processing.tokens import Tokens, pad
+from divid.model.messages import Media
+from divid.model.prompt import Tokens, pad
 from divid.model.running import evaluating
 from divid.video.types import Clip
 
@@ -39,13 +38,13 @@ class Viewing:
 
     def losses(self, questions: Sequence[Question], answers: Sequence[str]) -> Iterator[tuple[float, bool]]:
         """Each answer's mean loss, with the token that ends it, and whether greedy decoding would write it."""
-        model, script = self.loaded.model, Script(self.loaded.processor)
+        model, builder = self.loaded.model, self.loaded.processor.builder
         times = list(self._clip.times) if self.first.visuals else None
         for question, answer in zip(questions, answers, strict=True):
-            tokens = script.conversation(question.messages(), times, prompt=True)
-            tokens.add(target := script.answer(answer.lstrip(" "), ended=True))
-            seen = tokens.lead_rows + tokens.video_rows
-            new = pad([Tokens(tokens.ids[seen:], tokens.voters[seen:], tokens.labels[seen:])], [0], script.pad_id)
+            tokens = builder.conversation(question.messages(), times, prompt=True)
+            tokens.add(target := builder.answer(answer.lstrip(" "), ended=True))
+            seen = tokens.lead_tokens + tokens.video_tokens
+            new = pad([Tokens(tokens.ids[seen:], tokens.voters[seen:], tokens.labels[seen:])], [0], builder.pad_id)
             with evaluating(model):
                 cache = self._cache.fork() if seen else None
                 output = model(new["input_ids"], None, new["voter_mask"], cache=cache, logits_to_keep=len(target) + 1)
@@ -71,7 +70,7 @@ class Viewing:
     def _clip(self) -> Clip:
         """Several videos or images follow one another. An image lasts a second."""
         media = [Media(source, {"start": start, "end": end}) for source, start, end in self.first.visuals]
-        clips = Script(self.loaded.processor).read_all(media, self.frames)
+        clips = self.loaded.processor.reader.read_all(media, self.frames)
         starts = np.cumsum([0.0, *(clip.duration for clip in clips)])
         times = np.concatenate([start + clip.times for start, clip in zip(starts, clips, strict=False)])
         return Clip(np.concatenate([clip.frames for clip in clips]), times, float(starts[-1]))

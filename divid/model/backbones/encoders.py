@@ -1,6 +1,6 @@
 """The vision encoders that come by themselves: SigLIP, CLIP, and the EVA-CLIP inside BLIP-2."""
 
-from divid.model.backbones.parts import TowerKind
+from divid.model.tower import TowerKind
 
 _INTERPOLATE = {"interpolate_pos_encoding": True}
 TOWERS = {

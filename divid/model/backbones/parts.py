@@ -1,12 +1,12 @@
-"""What a backbone's file declares, and what a conversion gathers from its sources."""
+"""What a conversion gathers from its source models."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from divid.hub.checkpoints import load_weights
 from divid.hub.encoders import picture_settings
@@ -25,7 +25,9 @@ class Parts:
     config: dict[str, Any] = field(default_factory=dict)
     processor: dict[str, Any] = field(default_factory=dict)
 
-    def take(self, model_class: Any, name: StrPath, renames: dict[str, str], **options: Any) -> Any:
+    def take(
+        self, model_class: type[PreTrainedModel], name: StrPath, renames: dict[str, str], **options: Any
+    ) -> PreTrainedModel:
         """Load a source with its own class, and keep the weights under the prefixes in `renames`."""
         source, _, spare = load_weights(model_class, name, **options)
         self.unused += spare
@@ -47,19 +49,3 @@ class Vlm(NamedTuple):
 
     name: str
     take: Callable[[Parts, StrPath, torch.dtype | str], None]  # fills the parts from a checkpoint
-
-
-class TowerKind(NamedTuple):
-    """How to build one kind of tower and read its output."""
-
-    family: str  # its folder in transformers
-    class_name: str
-    class_tokens: int = 0  # rows before the patches
-    other_sizes: Mapping[str, bool] = {}  # the arguments with which it takes a picture of another size
-    keeps_aspect: bool = False  # whether it is called as Qwen-VL's, with flat patches and their grid
-
-    @property
-    def encoder(self) -> Any:
-        """The class."""
-        source = importlib.import_module(f"transformers.models.{self.family}.modeling_{self.family}")
-        return getattr(source, self.class_name)

@@ -10,10 +10,13 @@ import transformers
 
 from divid.data.prompts import Prompts
 from divid.hub.checkpoints import read_settings
-from divid.model.backbones.parts import Parts, TowerKind, Vlm
+from divid.model.backbones.parts import Parts, Vlm
+from divid.model.backbones.qwen_geometry import QwenGeometry
+from divid.model.backbones.qwen_tower import QwenTower
+from divid.model.tower import TowerKind
 from divid.storage.files import StrPath
 
-_KEYFRAME_GRID = 16  # At most 256 rows a keyframe: 448 pixels squared, or 512 for Qwen3-VL.
+_KEYFRAME_GRID = 16  # At most 256 tokens a keyframe: 448 pixels squared, or 512 for Qwen3-VL.
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _CLIP_MEAN = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
@@ -126,8 +129,9 @@ VLMS = {
     "qwen2_5_vl": Vlm("Qwen2.5-VL", _take_qwen2_5_vl),
     "qwen3_vl": Vlm("Qwen3-VL", _take_qwen3_vl),
 }
+_ANY_ASPECT: dict[str, Any] = {"geometry": QwenGeometry, "tower": QwenTower}
 TOWERS = {
-    "qwen2_vl_vision": TowerKind("qwen2_vl", "Qwen2VisionTransformerPretrainedModel", keeps_aspect=True),
-    "qwen2_5_vl_vision": TowerKind("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel", keeps_aspect=True),
-    "qwen3_vl_vision": TowerKind("qwen3_vl", "Qwen3VLVisionModel", keeps_aspect=True),
+    "qwen2_vl_vision": TowerKind("qwen2_vl", "Qwen2VisionTransformerPretrainedModel", **_ANY_ASPECT),
+    "qwen2_5_vl_vision": TowerKind("qwen2_5_vl", "Qwen2_5_VisionTransformerPretrainedModel", **_ANY_ASPECT),
+    "qwen3_vl_vision": TowerKind("qwen3_vl", "Qwen3VLVisionModel", **_ANY_ASPECT),
 }

@@ -4,7 +4,8 @@ import torch
 import transformers
 
 from divid.data.prompts import Prompts
-from divid.model.backbones.parts import Parts, TowerKind, Vlm
+from divid.model.backbones.parts import Parts, Vlm
+from divid.model.tower import TowerKind
 from divid.storage.files import StrPath
 
 

@@ -1,1 +1,1 @@
-"""What answering needs beyond one forward pass: encoding a video, `generate`'s hooks, the decode step."""
+"""Generating text: the hooks of transformers' `generate`, the decode step, and its CUDA graphs."""

@@ -1,15 +1,22 @@
-"""What `generate` must do differently for packed frames, voters and Divid's cache."""
+"""What `generate` must do differently for packed frames, voters and Divid's cache, in each release of transformers."""
 
+import dataclasses
+from collections.abc import MutableMapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from divid.model.generation import graphs as _graphs
-from divid.model.generation.compat import CACHE_NAME, pop_cache
-from divid.model.generation.stacking import restacked
-from divid.model.rows.cache import DividCache
+from divid.model.generation import graphs
+from divid.model.kv_cache import DividCache
+
+_CACHE_NAMES = ("cache", "past_key_values")
+
+CACHE_NAME = next(field.name for field in dataclasses.fields(CausalLMOutputWithPast) if field.name in _CACHE_NAMES)
+"""The name under which `generate` passes the cache. 5.27 changed it, and the wrong one gives wrong text silently."""
 
 _PER_SEQUENCE = ("attention_mask", "voter_mask", "video_layout")
 _VIDEO = ("pixel_values", "tower_features", "video_layout", "frame_layout")
@@ -22,10 +29,10 @@ class DividGenerationMixin(GenerationMixin):
         On a GPU, steps are replayed from a CUDA graph wherever that is possible; `cuda_graph=False` turns that off.
         """
         cache = pop_cache(kwargs)
-        if "cuda_graph" not in kwargs and _graphs.on_gpu(self):
-            kwargs["cuda_graph"] = _graphs.obstacle(self) is None
+        if "cuda_graph" not in kwargs and graphs.on_gpu(self):
+            kwargs["cuda_graph"] = graphs.obstacle(self) is None
         if isinstance(kwargs.get("video_layout"), Tensor) and kwargs.get("pixel_values") is not None:
-            kwargs["video_layout"] = restacked(kwargs["video_layout"], len(kwargs["pixel_values"]))
+            kwargs["video_layout"] = _restacked(kwargs["video_layout"], len(kwargs["pixel_values"]))
         input_ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         attention_mask, voter_mask = kwargs.get("attention_mask"), kwargs.get("voter_mask")
         if input_ids is not None and voter_mask is not None:
@@ -69,7 +76,7 @@ class DividGenerationMixin(GenerationMixin):
         if expand_size == 1 or input_ids is None:
             return input_ids, kwargs
         cache = kwargs.get(CACHE_NAME)
-        if isinstance(cache, DividCache) and len(cache.conversations) == len(input_ids):
+        if isinstance(cache, DividCache) and len(cache.sequences) == len(input_ids):
             cache.batch_repeat_interleave(expand_size)
         for name in _PER_SEQUENCE:
             if kwargs.get(name) is not None:
@@ -90,3 +97,22 @@ class DividGenerationMixin(GenerationMixin):
             model_kwargs[CACHE_NAME] = DividCache()
         else:
             model_kwargs[CACHE_NAME]._is_user_defined = True  # Or `generate` may run a step past the end of the text.
+
+
+def pop_cache(arguments: MutableMapping[str, Any]) -> Any:
+    """Take the cache out of keyword arguments, under either name."""
+    given = [cache for name in _CACHE_NAMES if (cache := arguments.pop(name, None)) is not None]
+    if len(given) > 1:
+        raise ValueError("pass the cache as `cache` or as `past_key_values`, not as both")
+    return given[0] if given else None
+
+
+def _restacked(video_layout: Tensor, frames: int) -> Tensor:
+    """A pipeline stacks sequences that it processed one by one, so each counts its frames from 0. Mend that."""
+    if video_layout.ndim != 2 or video_layout.shape[0] < 2 or video_layout.shape[1] != 4:
+        return video_layout
+    first, stop = video_layout[:, 2], video_layout[:, 3]
+    if first.any() or int(stop.sum()) != frames:
+        return video_layout
+    shift = (stop.cumsum(0) - stop) * (stop > 0)
+    return torch.cat([video_layout[:, :2], video_layout[:, 2:] + shift[:, None]], dim=1)

@@ -2,17 +2,14 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from divid.extras import require
-from divid.model.loading.folders import load_pretrained
+from divid.model.loading import load_pretrained
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
+from divid.model.processing import DividProcessor
 from divid.model.running import unwrapped
 from divid.training.trl.head import add_head
 
@@ -41,7 +38,7 @@ def refuse(args: Any, why: str, *names: str) -> None:
 def tokenizer_for_trl(model: Any, processor: DividProcessor) -> Any:
     """What TRL gets while it sets up. From a processor it would expect images, and a template that it can probe."""
     stops = torch.tensor(model.generation_config.eos_token_id or [], dtype=torch.int64).view(-1).tolist()
-    if (stop := Script(processor).stop_id) not in stops:  # The probe would find the end of a turn.
+    if (stop := processor.builder.stop_id) not in stops:  # The probe would find the end of a turn.
         model.generation_config.eos_token_id = [*stops, stop]
     tokenizer = copy.copy(processor.tokenizer)
     tokenizer.chat_template = "{{ '' }}"
@@ -78,17 +75,11 @@ class DividMixin:
         self.processing_class: Any = processor  # Checkpoints get it, and so they load as models.
         for model in self._models():
             add_head(model, self.accelerator.autocast, **head)
+            # A tower that learns runs in floats in the loss, so it must do so for sampling and the reference too.
+            model.tower.int8 = model.tower.int8 and not tower_learns(self.model)
         rows = self.train_dataset
         if hasattr(rows, "__len__") and "spans" in rows.column_names and any(rows["spans"]):
             unwrapped(self.model).config.writes_timestamps = True
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._one_tower():
-            return super().training_step(*args, **kwargs)  # type: ignore[misc]
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._one_tower():
-            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def _send_telemetry(self) -> None:
         """Divid reports to nobody."""
@@ -96,15 +87,3 @@ class DividMixin:
     def _models(self) -> list[Any]:
         both = (self.model, getattr(self, "ref_model", None))
         return [unwrapped(self.accelerator.unwrap_model(model)) for model in both if model is not None]
-
-    @contextmanager
-    def _one_tower(self) -> Iterator[None]:
-        """A tower that learns runs in floats in the loss, so it must not run in int8 for sampling or the reference."""
-        configs = [model.config for model in self._models() if model.config.int8_tower and tower_learns(self.model)]
-        for config in configs:
-            config.int8_tower = False
-        try:
-            yield
-        finally:
-            for config in configs:
-                config.int8_tower = True

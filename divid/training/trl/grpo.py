@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
 from divid.model.running import evaluating, unwrapped
 from divid.training.trl.base import (
     DividMixin,

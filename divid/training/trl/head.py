@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from divid.extras import require
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
 
 require("trl", extra="trl", purpose="Training with TRL")
 

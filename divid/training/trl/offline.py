@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from divid.model.processing.processor import DividProcessor
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
 from divid.training.trl.base import (
     DividMixin,
     frozen_copy,

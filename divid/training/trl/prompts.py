@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
+from divid.model.processing import DividProcessor
 from divid.model.running import evaluating
 from divid.training.trl.dataset import Chat, Row, chat_of
 from divid.video.types import Clip
@@ -64,7 +63,7 @@ class Round:
                 source = part[key]
                 name = repr((source if isinstance(source, str | bytes | list) else id(source), options))
                 if name not in self._clips:
-                    self._clips[name] = Script(self._processor).read(source, **options)
+                    self._clips[name] = self._processor.reader.read(source, **options)
                 clips.append(self._clips[name])
                 parts[index] = {"type": part["type"], "video": clips[-1]}
         return Prompt(chat, tuple(clips))

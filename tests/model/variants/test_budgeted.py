@@ -10,10 +10,10 @@ import torch.nn.functional as F
 import divid
 from divid.inference import VideoModel
 from divid.model import DividConfig, DividForConditionalGeneration, from_vlm
+from divid.model.baselines.aim import page_rank
+from divid.model.baselines.aks import choose_frames
 from divid.model.counting import count_flops
-from divid.model.loading.folders import save_pretrained
-from divid.model.variants.budgeted.aim import page_rank
-from divid.model.variants.budgeted.aks import choose_frames
+from divid.model.loading import save_pretrained
 from divid.training.features import _hash
 from tests import tiny
 from tests.model import promises, qwen
@@ -74,7 +74,7 @@ def test_page_rank_over_several_blocks_equals_the_whole_map():
 def test_by_default_aim_keeps_a_quarter_and_prunes_at_its_papers_depths(depth, seen):
     model, processor = tiny.build(framework="aim", text={"num_hidden_layers": depth})
     inputs = processor("Who?", tiny.clip(frames=2))
-    notes = model(**inputs, use_cache=True).past_key_values.conversations[0].notes
+    notes = model(**inputs, use_cache=True).past_key_values.sequences[0].notes
     words = int(inputs["video_layout"][0, :2].sum()) - 8
     assert [len(notes[layer][0]) - words if layer in notes else 8 for layer in range(depth)] == seen
 

@@ -1,0 +1,39 @@
+"""Whether a model is still the one that encoded a video."""
+
+import torch
+
+from divid.hub.identity import weights_id
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.processing import DividProcessor
+from divid.model.running import adapters
+from divid.storage.disk_cache import digest
+
+_NOT_IN_THE_ENCODING = ("num_frames", "writes_timestamps", "format_version", "keyframe_memory_mb")
+
+
+def model_digest(model: DividForConditionalGeneration, processor: DividProcessor) -> str:
+    """A hash of all that decides a video's K and V: every weight, the settings and the wording."""
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("an encoded video cannot be saved or reopened while the model's weights are offloaded")
+    config, text = model.config, model.config.text_config
+    # Only what differs from the default counts, so that a setting added later leaves saved videos valid.
+    settings = {name: value for name, value in config.settings().items() if name not in _NOT_IN_THE_ENCODING}
+    own = {name: value for name, value in settings.items() if value != getattr(type(config), name)}
+    backbone = [text.model_type, text.num_attention_heads, text.rms_norm_eps, text.hidden_act, text.rope_parameters]
+    wording = processor.builder.video([0.0, 1234.5678]).ids
+    return digest(weights_id(model), adapters(model.modules()), own, backbone, model.tower.identity(), wording)
+
+
+@torch.no_grad()
+def weights_state(model: DividForConditionalGeneration) -> object:
+    """Costs next to nothing, and changes with an optimizer's step, new weights or a switch of adapters.
+
+    Some optimizers write past PyTorch's count of changes, so the first numbers of each weight count too.
+    """
+    weights = [weight for weight in model.parameters() if not weight.is_meta]
+    counts = [(0 if w.is_inference() else w._version, w.dtype, w.device) for w in weights]
+    firsts = [
+        torch.cat([w.reshape(-1)[:8] for w in weights if w.device == device])
+        for device in {w.device: 0 for w in weights}
+    ]
+    return counts, [first.view(torch.uint8).tolist() for first in firsts], adapters(model.modules())

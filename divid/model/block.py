@@ -1,0 +1,154 @@
+"""The backbone's decoder layer on packed tokens: all of a layer that is not particular to Divid."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from divid.model.backbones.language import backbone_module, head_dim
+from divid.model.causal import causal_attention
+from divid.model.config import DividConfig
+from divid.model.context import Angles, ForwardContext, Rotary
+from divid.model.fused_modules import add_mlp, forget_joins, join, norm, products
+from divid.model.kv_cache import KeyValues
+from divid.model.packing import Plan
+from divid.ops.operators import dual_attention, frame_scores
+
+
+class PackedLayer(GradientCheckpointingLayer):
+    """The backbone's layer, under its own weight names. Its text attends as in a plain VLM; subclasses differ."""
+
+    def __init__(self, config: DividConfig, index: int) -> None:
+        super().__init__()
+        block: Any = backbone_module(config.text_config, "DecoderLayer", config.text_config, index)
+        self.input_layernorm, self.self_attn = block.input_layernorm, block.self_attn
+        self.post_attention_layernorm, self.mlp = block.post_attention_layernorm, block.mlp
+        self.index, self.is_last = index, index == config.text_config.num_hidden_layers - 1
+        self.hidden_size, self.head_dim = config.text_config.hidden_size, head_dim(config.text_config)
+
+    def forward(
+        self, hidden: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext, *others: ForwardContext
+    ) -> Any:
+        """Run the layer. `frames` is its table of `Keyframes`; `others` are further caches in one decode step."""
+        if others:
+            return self.update_together(hidden, frames, rotary, (context, *others))
+        updated = self.update(hidden, frames, rotary, context)
+        # The keyframes' K and V are computed in here too, because under FSDP only this call has the weights.
+        return updated if context.kv_wanted is None else (updated, self.unrotated_kv(hidden[context.kv_wanted]))
+
+    def update(self, hidden: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext) -> Tensor:
+        """[video tokens + text tokens, hidden] in and out. The last layer drops video tokens that nobody reads."""
+        x, _ = norm(self.input_layernorm, hidden)
+        unread = context.plan.videos.tokens - self.video_queries(context.plan)
+        attended = self.attend(x, *self.project(x, unread), frames, rotary, context)
+        return self.feed_forward(hidden[unread:], self.self_attn.o_proj(attended.flatten(1)))
+
+    def update_together(
+        self, hidden: Tensor, frames: Tensor, rotary: Rotary, contexts: tuple[ForwardContext, ...]
+    ) -> Tensor:
+        """A decode step of several caches. They share every product, and each attends to its own video in place."""
+        x, _ = norm(self.input_layernorm, hidden)
+        q, k, v = self.project(x)
+        attended = [
+            self.attend(x[own], q[own], k[own], v[own], frames, angles, context)
+            for own, angles, context in split_step(rotary, contexts)
+        ]
+        return self.feed_forward(hidden, self.self_attn.o_proj(torch.cat(attended).flatten(1)))
+
+    def attend(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
+    ) -> Tensor:
+        plan, video = context.plan, self.video_queries(context.plan)
+        q, k, v = context.rotate_and_store(str(self.index), q, k, v, rotary.tokens)
+        video_q, text_q = q.split([video, q.shape[0] - video])
+        attended = self.attend_video(video_q, k, v, plan)
+        if plan.layout is None:
+            return attended
+        if plan.votes_only:
+            context.votes[self.index] = frame_scores(text_q, k, plan.frame_of_row, plan.layout)
+            text = temporal_attention(text_q, k, v, context)
+        else:
+            text = self.attend_text(x[plan.videos.tokens :], text_q, k, v, frames, rotary, context)
+        return torch.cat([attended, text]) if video else text
+
+    def attend_video(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        """The lead and the video come before the text, and never see it."""
+        tokens = q.shape[0]
+        return causal_attention(q, k[:tokens], v[:tokens], plan.videos.lengths, plan.videos.bounds) if tokens else q
+
+    def attend_text(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
+    ) -> Tensor:
+        return temporal_attention(q, k, v, context)
+
+    def video_queries(self, plan: Plan) -> int:
+        return 0 if self.is_last and not plan.videos.are_read else plan.videos.tokens
+
+    def project(self, x: Tensor, unread: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """Unrotated Q, K and V. The first `unread` tokens get no Q."""
+        attention = self.self_attn
+        if unread:
+            return self.split_heads(attention.q_proj(x[unread:]), "q_norm"), *self.project_kv(x)
+        q, k, v = products([attention.q_proj, attention.k_proj, attention.v_proj], x)
+        return self.split_heads(q, "q_norm"), self.split_heads(k, "k_norm"), self.split_heads(v)
+
+    def project_kv(self, x: Tensor) -> KeyValues:
+        return self.split_heads(self.self_attn.k_proj(x), "k_norm"), self.split_heads(self.self_attn.v_proj(x))
+
+    def unrotated_kv(self, hidden: Tensor) -> Tensor:
+        """[..., hidden], as it would enter this layer, to its K and V side by side."""
+        return torch.cat(self.project_kv(norm(self.input_layernorm, hidden)[0]), dim=-2).flatten(-2)
+
+    def entering(self, frames: Tensor) -> Tensor:
+        """Frames' embeddings, with all that the backbone has added to them before this layer."""
+        if frames.shape[2] == self.hidden_size:
+            return frames
+        return frames.unflatten(2, (-1, self.hidden_size))[:, :, : self.index + 1].sum(2)
+
+    def split_heads(self, x: Tensor, head_norm: str = "") -> Tensor:
+        heads = x.unflatten(-1, (x.shape[-1] // self.head_dim, self.head_dim))
+        module = self.self_attn._modules.get(head_norm)
+        return heads if module is None else norm(module, heads)[0].to(x.dtype)
+
+    def feed_forward(self, hidden: Tensor, update: Tensor | None = None) -> Tensor:
+        """The layer's second half, on `hidden + update`."""
+        x, total = norm(self.post_attention_layernorm, hidden, update)
+        return add_mlp(self.mlp, x, total, may_overwrite=update is not None)
+
+    def join_weights(self) -> None:
+        """Lay Q, K and V side by side, and gate and up, so that each set can be one product."""
+        join([getattr(self.self_attn, f"{name}_proj") for name in "qkv"])
+        join([getattr(self.mlp, f"{name}_proj", None) for name in ("gate", "up")])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` moves each weight by itself. Weights that it left where they were may be an optimizer's to place."""
+        before = [(weight.device, weight.dtype) for weight in self.parameters()]
+        super()._apply(fn, recurse)
+        if before != [(weight.device, weight.dtype) for weight in self.parameters()]:
+            forget_joins(self)
+            self.join_weights()
+        return self
+
+
+def split_step(rotary: Rotary, contexts: tuple[ForwardContext, ...]) -> list[tuple[slice, Rotary, ForwardContext]]:
+    """Each cache's tokens in a shared decode step, with their angles."""
+    parts = [slice(*ends) for ends in pairwise(accumulate((len(c.plan.slots) for c in contexts), initial=0))]
+    angles = [Angles(*(table[part] for table in rotary.tokens)) for part in parts]
+    return [(part, Rotary(own, own), context) for part, own, context in zip(parts, angles, contexts, strict=True)]
+
+
+def temporal_attention(
+    q: Tensor, k: Tensor, v: Tensor, context: ForwardContext, keys: KeyValues | None = None
+) -> Tensor:
+    """Attention to lead, video and text. `keys` is only there to fill the layout's key ranges."""
+    return dual_attention(q, k, v, *(keys or (k[:0], v[:0])), one_branch(q, spatial=False), context.layout)
+
+
+def one_branch(q: Tensor, *, spatial: bool) -> Tensor:
+    """Router logits that give one branch exactly."""
+    router_logits = q.new_zeros(q.shape[0], 2)
+    router_logits[:, int(not spatial)].fill_(-torch.inf)
+    return router_logits

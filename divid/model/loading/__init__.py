@@ -1,1 +1,0 @@
-"""Opening, converting and saving models. Each kind of VLM that converts is one file in `backbones`."""

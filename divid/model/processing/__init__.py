@@ -1,1 +1,0 @@
-"""From chat messages and videos to the model's inputs."""

@@ -1,1 +1,0 @@
-"""How frames go through a tower: at two sizes and any aspect, without unchanged ones, in chunks, in int8."""
