@@ -1,5 +1,6 @@
-"""The manual's Python runs, its commands exist, and its links lead somewhere."""
+"""The manual's Python runs, its commands exist, its links lead somewhere, and its reference is complete."""
 
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from divid import cli
+from divid import DividConfig, cli
 from divid.data import Sample, write_samples
 from divid.model.loading import folders as _folders
 from divid.searching import encoder as _encoder
@@ -16,14 +17,19 @@ from tests import tiny
 from tests.searching import colours
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+
+
+def page_id(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=page_id)
 def test_the_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_folders, "DEFAULT_MODEL", tiny.save(tmp_path / "my-divid"))  # A tiny one stands in.
@@ -36,15 +42,27 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
     assert len(names) > 2
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def command_lines(page):
+    """The `divid` commands in a page's shell blocks and in its sentences."""
+    lines = "\n".join(blocks(page, "bash|sh|console")).replace("\\\n", " ").splitlines()
+    lines += re.findall(r"`(divid [a-z][^`]*)`", page.read_text())
+    return [line.removeprefix("$ ") for line in lines if line.removeprefix("$ ").startswith("divid ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_commands_and_their_options_exist(page):
-    for line in "\n".join(blocks(page, "bash|sh|console")).replace("\\\n", " ").splitlines():
-        if line.startswith("divid "):
-            words, command = shlex.split(line, comments=True)[1:], typer.main.get_command(cli._build())
-            while hasattr(command, "commands"):
-                command = command.commands[words.pop(0)]
-            known = {spelling for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
-            assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+    for line in command_lines(page):
+        words, command = shlex.split(line, comments=True)[1:], typer.main.get_command(cli._build())
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        known = {spelling for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def links(page):
+    """The (file, anchor) of each link within the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
+    return [((page.parent / file if file else page).resolve(), anchor) for file, anchor in found]
 
 
 def anchors(page):
@@ -52,9 +70,24 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    assert {page.resolve() for page in PAGES if page != index} <= {target for target, _ in links(index)}
+
+
+def test_every_picture_is_shown():
+    shown = {target for page in PAGES for target, _ in links(page)}
+    assert {picture.resolve() for picture in (DOCS / "images").iterdir()} <= shown
+
+
+def test_the_reference_names_every_model_setting():
+    page = (DOCS / "reference/settings.md").read_text()
+    settings = [name for name, kind in inspect.get_annotations(DividConfig).items() if "ClassVar" not in str(kind)]
+    assert settings and [name for name in settings if f"`{name}`" not in page] == []
