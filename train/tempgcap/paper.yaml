@@ -1,4 +1,4 @@
-# The paper's TempGCap (Appendix B), for one node of GPUs. docs/guides/tempgcap.md says where it departs from the paper.
+# The paper's TempGCap (Appendix B), for one node of GPUs. docs/guides/tempgcap.md says where it differs.
 # Put the data sets under data/, or change the paths. It has not been run at this size.
 # data/tarsier2_recap is the data set omni-research/Tarsier2-Recap-585K, with each folder's videos unpacked in place.
 version: 1
