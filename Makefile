@@ -26,7 +26,7 @@ test-oldest: .venv/dev
 	test -d .venv/oldest || { $(PIP) --target .venv/oldest.partial --upgrade 'transformers==$(OLDEST_TRANSFORMERS)' \
 		&& rm -rf .venv/oldest.partial/numpy* && mv .venv/oldest.partial .venv/oldest; }
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(MAKE) test ARGS="-p xdist tests/model tests/inference tests/hub/test_pipeline.py --ignore tests/model/variants"
+		$(MAKE) test ARGS="-p xdist tests/model tests/inference tests/hub/test_pipeline.py --ignore tests/model/baselines"
 
 # Apart from .venv, whose PyAV it would replace, and with only what its core imports.
 test-lmms-eval: .venv/dev

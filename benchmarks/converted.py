@@ -89,7 +89,7 @@ def stock_wait(name, processor, frames):
 def log_probabilities(loaded, video, question, answer):
     asked = loaded.processor.builder.question(question).ids
     tokens, voters = torch.tensor([asked + answer[:-1]]), torch.arange(len(asked) + len(answer) - 1)[None] < len(asked)
-    output = loaded.model(tokens, voter_mask=voters, cache=video._encoded.cache.fork(), logits_to_keep=len(answer))
+    output = loaded.model(tokens, voter_mask=voters, cache=video._encoded.lend(), logits_to_keep=len(answer))
     return output.logits[0].log_softmax(-1)
 
 

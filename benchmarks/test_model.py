@@ -145,7 +145,7 @@ def test_whole_wait(setting, small, report, request):
             seconds = clock(lambda: outputs.append(first_token(model, inputs[name])))
         assert outputs[0].logits.isfinite().all()
         if model.config.shortlist:
-            assert len(outputs[0].past_key_values.store.frames.made["whole"].done) == min(32, setting.frames)
+            assert len(outputs[0].past_key_values.kv.frames.full.done) == min(32, setting.frames)
         if setting.on_gpu:
             return seconds, None
         left_out = (LAYERS - layers) * sum(in_layer) + (TOWER_LAYERS - tower_layers) * sum(in_tower)

@@ -28,7 +28,7 @@ def session(tmp_path_factory):
     (folder / "own").mkdir()
     (folder / "own/README.md").write_bytes(OWN_CARD)
     write_video(folder / "clip.mp4", tiny.clip().frames, 2)
-    (folder / "snippet.py").write_text(*blocks(ROOT / "docs/ecosystem.md", "py"))
+    (folder / "snippet.py").write_text(*blocks(ROOT / "docs/guides/transformers.md", "py"))
     with serving(repos) as address:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_ENDPOINT": address, "HF_HOME": str(folder / "hf"), "HF_TOKEN": "stand-in"}

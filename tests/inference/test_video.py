@@ -52,8 +52,8 @@ def test_a_further_question_has_the_logits_of_a_fresh_run(owner, video):
 
 
 def test_sixteen_questions_equal_each_alone_and_keep_one_unmoved_copy_of_the_video(owner, video):
-    store = video._encoded.cache.store
-    before = {name: (k.data_ptr(), k[: store.video_rows].clone()) for name, (k, _) in store.rows.items()}
+    store = video._encoded.kv
+    before = {name: (k.data_ptr(), k[: store.video_tokens].clone()) for name, (k, _) in store.layers.items()}
     rows = []
     hooks = [owner.model.tower.register_forward_hook(lambda *_: pytest.fail("the tower ran again"))]
     hooks.append(
@@ -65,16 +65,16 @@ def test_sixteen_questions_equal_each_alone_and_keep_one_unmoved_copy_of_the_vid
     assert [(a.text, a.keyframes) for a in together] == [(a.text, a.keyframes) for a in alone]
     assert len({a.text for a in together}) > 1
     assert rows[0] == sum(len(owner.processor.builder.question(question).ids) for question in QUESTIONS)
-    for name, (k, _) in store.rows.items():
+    for name, (k, _) in store.layers.items():
         assert k.data_ptr() == before[name][0]
-        assert torch.equal(k[: store.video_rows], before[name][1])
+        assert torch.equal(k[: store.video_tokens], before[name][1])
 
 
 def test_asking_again_and_again_takes_no_more_memory(video):
-    capacity = video._encoded.cache.store.capacity
+    capacity = video._encoded.kv.capacity
     for _ in range(6):
         video.ask_many(QUESTIONS, max_new_tokens=1)
-    assert video._encoded.cache.store.capacity == capacity
+    assert video._encoded.kv.capacity == capacity
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
@@ -153,8 +153,8 @@ def test_the_neutral_question_gets_evenly_spaced_keyframes():
 
 
 def test_a_video_survives_a_growth_that_stopped_after_one_layer(video):
-    before, store = video.ask("Who?", **SHORT), video._encoded.cache.store
-    store.rows["0"] = tuple(torch.cat([rows, rows, rows]) for rows in store.rows["0"])
+    before, store = video.ask("Who?", **SHORT), video._encoded.kv
+    store.layers["0"] = tuple(torch.cat([rows, rows, rows]) for rows in store.layers["0"])
     assert video.ask("Who?", **SHORT) == before
     assert video.ask_many(["Who?"] * 64, batch_size=64, **SHORT)[-1].text == before.text
 

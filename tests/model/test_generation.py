@@ -102,7 +102,7 @@ def test_a_copied_cache_goes_on_by_itself_and_shares_the_video(built):
     with torch.no_grad():
         model(torch.tensor([[7, 8, 9]]), cache=copy.deepcopy(original))
     assert_same_generation(generate(model, again, cache=copied), generate(model, again, cache=original))
-    assert copied.store is original.store
+    assert copied.kv is original.kv
 
 
 @torch.no_grad()

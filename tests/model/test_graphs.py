@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from divid.inference import VideoModel
 from divid.model import from_vlm
-from divid.model.generation import graphs as _graphs
+from divid.model.generation import graphs
 from tests import tiny
 from tests.model import qwen
 from tests.model.promises import generate
@@ -53,14 +53,14 @@ def record(run, device):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(_graphs, "on_gpu", lambda model: True)
+        monkeypatch.setattr(graphs, "on_gpu", lambda model: True)
     return request.param
 
 
 @pytest.fixture
 def captures(device, monkeypatch):
-    made, capture = [], record if device == "cpu" else _graphs.capture
-    monkeypatch.setattr(_graphs, "capture", lambda *args: made.append(1) or capture(*args))
+    made, capture = [], record if device == "cpu" else graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *args: made.append(1) or capture(*args))
     return made
 
 

@@ -89,7 +89,7 @@ def change(name, function):
         (change("labels", lambda _, inputs: inputs["input_ids"]), r"labels\[0, 0\] is on a voter or on the video"),
         (change("labels", lambda x, inputs: x.where(inputs["voter_mask"] == 0, 7)), "is on a voter"),
         (change("voter_mask", lambda x, _: x[:, 1:]), "voter_mask has shape"),
-        (change("voter_mask", lambda x, _: x * 0 + 1), "marks a lead or video row"),
+        (change("voter_mask", lambda x, _: x * 0 + 1), "marks a lead or video token"),
         (change("input_ids", lambda x, _: x + 1000), "tokens run from 0 to 261"),
         (change("input_ids", lambda x, _: x[0]), r"it must be \[batch, length\]"),
         (change("input_ids", lambda x, _: x.float()), "must be a tensor of integers"),

@@ -146,9 +146,9 @@ def test_an_int8_tower_is_close_to_float_at_both_sizes_follows_its_weights_and_l
     for _ in range(2):
         with torch.no_grad():
             tower.vision.encoder.layers[0].mlp.fc2.weight.mul_(-2)
-            model.config.int8_tower = False
+            model.tower.int8 = False
             exact = tower(pixels)
-            model.config.int8_tower = True
+            model.tower.int8 = True
             quick = tower(pixels)
             assert torch.equal(tower(pixels[2:3])[:, :16], quick[2:3, :16])
         assert not torch.equal(quick, exact)
@@ -203,6 +203,6 @@ def test_under_a_device_map_int8_runs_or_says_why_not(tmp_path, offloaded):
         if name not in ("", "model", "model.layers", "tower")
     }
     mapped = type(model).from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "disk")
-    inputs, model.config.int8_tower = processor("Who?", tiny.clip()), offloaded.startswith("model")
-    with nullcontext() if model.config.int8_tower else pytest.warns(UserWarning, match="its weights are offloaded"):
+    inputs, model.tower.int8 = processor("Who?", tiny.clip()), offloaded.startswith("model")
+    with nullcontext() if model.tower.int8 else pytest.warns(UserWarning, match="its weights are offloaded"):
         torch.testing.assert_close(mapped(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)

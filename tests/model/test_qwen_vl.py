@@ -94,7 +94,7 @@ def test_a_keyframe_is_rotated_by_its_own_time_and_ends_before_the_text(convert)
     assert talk.prefix.text_start == lead + 11 + 1
     places = torch.tensor([[2 * frame, y, x] for frame in chosen for y, x in np.ndindex(3, 11)]) + lead
     angles = places[:, [0, 0, 0, 0, 1, 1, 2, 2]] * 50.0 ** -(torch.arange(8) / 8)
-    k = cache.store.frames.for_layer(1)[[2 + frame for frame in chosen], :33, :16].flatten(0, 1)
+    k = cache.kv.frames.contextual.tables[1][[2 + frame for frame in chosen], :33, :16].flatten(0, 1)
     turned = torch.complex(k[:, :8], k[:, 8:]) * torch.polar(torch.ones(()), angles)
     keys = cache.keyframes[1][0][talk.keys.start : talk.keys.stop, 0]
     torch.testing.assert_close(keys, torch.cat([turned.real, turned.imag], 1), **CLOSE)
@@ -169,7 +169,7 @@ def test_the_lazy_tower_sees_only_changed_frames_and_only_the_shortlist_in_full(
 def test_the_int8_tower_is_near_the_float_one(convert, kind):
     model, processor = convert(kind)
     pixels = processor("Who?", qwen.clip(grid=(4, 9)))["pixel_values"]
-    exact, model.config.int8_tower = model.tower(pixels, grid=(4, 9)), True
+    exact, model.tower.int8 = model.tower(pixels, grid=(4, 9)), True
     assert 1e-4 < (model.tower(pixels, grid=(4, 9)) - exact).norm() / exact.norm() < 0.05
 
 
@@ -250,7 +250,7 @@ def test_a_long_videos_frames_keep_their_aspect_and_pair_no_pictures_that_lie_fa
     chat = VideoModel(*convert("qwen3_vl")).open(tmp_path / "long.mp4", encoder=encoder).chat()
     times = chat.ask("red", max_new_tokens=1).times
     assert len(times) > 3 and times == pytest.approx(np.round(times, -1), abs=1e-4)
-    assert chat._video._encoded.framing.grid == (4, 7)
+    assert chat._video._encoded.prefix.framing.grid == (4, 7)
 
 
 def test_videos_of_one_message_share_the_first_ones_shape_and_play_in_turn(convert):

@@ -63,8 +63,8 @@ def test_a_layer_calls_three_operators_for_a_prompt_and_one_for_a_token():
     assert (len(prompt.names), len(token.names)) == (3 * 2, 1 * 2)
 
 
-def record(model, plan, tokens):
-    return make_fx(lambda ids: step(model, ids, plan))(tokens)
+def record(model, context, tokens):
+    return make_fx(lambda ids: step(model, ids, context))(tokens)
 
 
 @torch.no_grad()
@@ -75,8 +75,8 @@ def test_a_recorded_decode_step_replays_as_the_text_grows():
     replayed, plain = (model(**inputs, use_cache=True).past_key_values for _ in range(2))
     recording = None
     for tokens in torch.randint(tiny.VOCABULARY, (12, 2)):
-        decoding = begin_step(model.config, replayed)
-        recording = recording or record(model, decoding.plan, tokens)
+        decoding = begin_step(model, replayed)
+        recording = recording or record(model, decoding.context, tokens)
         torch.testing.assert_close(recording(tokens), model(tokens[:, None], cache=plain).logits[:, 0])
         end_step(replayed, decoding)
 

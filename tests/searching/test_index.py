@@ -19,7 +19,8 @@ from tests.searching import colours
 
 KILLED_AFTER_TWO_PARTS = """
 import os, signal, sys, torch
-from divid.index import Index, Matcher
+from divid.searching.encoder import Matcher
+from divid.searching.index import Index
 matcher, done = Matcher(sys.argv[1], torch.device("cpu")), []
 def advance(share):
     done.append(share)

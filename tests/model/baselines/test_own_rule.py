@@ -19,7 +19,7 @@ def test_the_documented_rule_chooses_the_keyframes():
 
     source = (ROOT / "examples/own_selection.py").read_text()
     assert len(source.splitlines()) < 20
-    assert source.partition('"""\n\n')[2] in (ROOT / "docs/ablations.md").read_text()
+    assert source.partition('"""\n\n')[2] in (ROOT / "docs/guides/comparing-methods.md").read_text()
     model, processor = tiny.build(selection="smoothed")
     model(**processor(["Who?", "Why?"], [tiny.clip(), tiny.clip(1, 4)]), evidence=(evidence := Evidence()))
     for layer, turns in evidence.scores.items():

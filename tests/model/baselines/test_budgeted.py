@@ -17,7 +17,7 @@ from divid.model.loading import save_pretrained
 from divid.training.features import _hash
 from tests import tiny
 from tests.model import promises, qwen
-from tests.model.variants import papers
+from tests.model.baselines import papers
 
 AIM = {"framework": "aim", "budget": 0.4, "prune_layers": [2, 5], "text": {"num_hidden_layers": 5}}
 TOME = {"framework": "tome", "budget": 0.5, "keyframe_grid": 3, "tower": {"num_hidden_layers": 2}}
@@ -119,7 +119,7 @@ def test_tomes_int8_tower_is_near_its_float_one_and_has_features_of_its_own():
     pixels = processor("Who?", tiny.clip(frames=9))["pixel_values"]
     others = [tiny.build(**TOME | change)[0] for change in ({"budget": 0.25}, {"framework": "aim"})]
     assert len({_hash(one.tower) for one in (model, *others)}) == 3
-    exact, model.config.int8_tower = model.tower(pixels), True
+    exact, model.tower.int8 = model.tower(pixels), True
     errors = (copy.deepcopy(model).tower(pixels) - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
     assert 1e-4 < errors.median() < 0.05  # In some frames rounding tips a near tie, and other tokens merge.
 
@@ -170,11 +170,11 @@ def test_a_converted_vlm_gives_a_rival_its_savings_and_qwen_vl_cannot_merge(tmp_
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"budget": 0.5}, "budget is a setting of frameworks aks, tome, aim"),
+        ({"budget": 0.5}, "budget is not a setting of"),
         ({"framework": "tome", "budget": 0}, "over 0 and at most 1"),
         ({"framework": "aks", "budget": "half"}, "over 0 and at most 1"),
-        ({"framework": "aks", "shortlist": 2}, "shortlist is a setting of"),
-        ({"framework": "tome", "prune_layers": [1, 2]}, "a setting of framework 'aim'"),
+        ({"framework": "aks", "shortlist": 2}, "shortlist is not a setting of"),
+        ({"framework": "tome", "prune_layers": [1, 2]}, "prune_layers is not a setting of"),
         ({"framework": "aim", "prune_layers": [2, 2]}, "two rising numbers from 1 to 3"),
     ],
 )

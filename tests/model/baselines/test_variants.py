@@ -63,8 +63,8 @@ def test_saving_and_loading_changes_nothing(variant, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"framework": "full", "selection": "uniform"}, "selection is a setting of framework 'divid'"),
-        ({"framework": "slow_fast", "fusion": "ffn"}, "fusion is a setting of framework 'divid'"),
+        ({"framework": "full", "selection": "uniform"}, "selection is not a setting of"),
+        ({"framework": "slow_fast", "fusion": "ffn"}, "fusion is not a setting of"),
         ({"fusion": "output", "fusion_every": 2}, "fusion_every needs fusion 'attention'"),
         ({"fusion_every": 3}, "over the 2 layers"),
         ({"fusion": "head", "router": "scalar"}, "soft gate a head"),
@@ -75,7 +75,7 @@ def test_saving_and_loading_changes_nothing(variant, tmp_path):
         ({"shortlist": 2, "selection": "weighted"}, "selection 'weighted' needs every frame"),
         ({"shortlist": 2, "branch_lora": 2}, "branch_lora 2 needs every frame"),
         ({"shortlist": 2, "coarse_size": 10}, "4 pixels times a number"),
-        ({"framework": "literal", "contextual_keyframes": True}, "contextual_keyframes is a setting of"),
+        ({"framework": "literal", "contextual_keyframes": True}, "contextual_keyframes is not a setting of"),
         ({"num_keyframes": 0}, "at least 1"),
     ],
 )
