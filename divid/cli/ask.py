@@ -81,7 +81,9 @@ def ask(
     frames: Frames = None,
     start: Start = None,
     end: End = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer; 256, or 1,024 if it thinks first.")
+    ] = None,
     device: Device = None,
     cache: Cache = True,
     as_json: AsJson = False,

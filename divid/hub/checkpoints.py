@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,9 @@ from transformers.utils import cached_file, logging
 
 from divid.hub.revisions import download_advice, revision_of
 from divid.storage.files import StrPath
+
+# While it loads, transformers changes what all threads share: PyTorch's default dtype, its initialisers and the logging.
+_loading = threading.RLock()
 
 
 def read_settings(name: StrPath, file: str) -> dict[str, Any] | None:
@@ -59,14 +63,15 @@ def _not_given(name: StrPath, reason: str) -> FileNotFoundError:
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hold back transformers' progress bars and loading report. Callers check the weights and speak themselves."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+    with _loading:
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            logging.set_tqdm_hook(hook)
 
 
 def load_weights(
@@ -77,7 +82,8 @@ def load_weights(
     To lack a weight, or to have it in another shape, is an error unless `may_lack(its name)`.
     """
     source = None if "state_dict" in options else name
-    options = {"revision": revision_of(source), **options}
+    # On a GPU, transformers would fetch kernels from the Hub, at any later `train()` too, and put them in place of ours.
+    options = {"revision": revision_of(source), "use_kernels": False, **options}
     try:
         with quiet_transformers():
             model, report = model_class.from_pretrained(

@@ -36,12 +36,14 @@ class PixelFormat:
         self.size: tuple[int, int] = sides.get("height", side), sides.get("width", side)
         if not all([*self.size, settings.get("image_mean"), settings.get("image_std")]):
             raise ValueError(f"{name}: not an image encoder: no preprocessor_config.json gives its size, mean and std")
-        self._mean, self._std = torch.tensor(settings["image_mean"]), torch.tensor(settings["image_std"])
+        self._mean, self._std = (
+            torch.tensor(settings[key], dtype=torch.float32) for key in ("image_mean", "image_std")
+        )
 
     def normalise(self, frames: np.ndarray, network: Any) -> Tensor:
         """uint8 [frames, height, width, 3] as `network` takes them."""
         pixels, mean, std = (x.to(network.device) for x in (torch.from_numpy(frames), self._mean, self._std))
-        return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2).to(network.dtype)
+        return ((pixels.float() / 255 - mean) / std).permute(0, 3, 1, 2).to(network.dtype)
 
 
 class _Encoder:

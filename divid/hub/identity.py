@@ -1,5 +1,6 @@
 """Saying which model this is: by its checkpoint before it is loaded, and by its weights after."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -22,8 +23,36 @@ def checkpoint_id(name: str, also: tuple[str, ...] = ()) -> list[str]:
 
 def weights_id(module: nn.Module, dtype: torch.dtype | None = None) -> dict[str, list[object]]:
     """The dtype and a hash of each weight, to go into a `digest`. With `dtype`, each is rounded to that first."""
-    weights = ((name, weight.detach().to(dtype=dtype)) for name, weight in module.named_parameters())
-    return {name: [str(weight.dtype), _hash_in_place(weight)] for name, weight in weights}
+    weights = (
+        (name, weight.detach().to(dtype=dtype) if dtype else weight) for name, weight in module.named_parameters()
+    )
+    return {name: [str(weight.dtype), *map(_hash_in_place, _plain(weight))] for name, weight in weights}
+
+
+@torch.no_grad()
+def weights_sample(module: nn.Module) -> object:
+    """A value that changes when the module's weights do, at a small part of the cost of `weights_id`.
+
+    Fused optimizers and PEFT's merges write past PyTorch's count of changes. So each matrix's first row and first
+    column count too, which any update of whole rows or columns touches.
+    """
+    weights = [part for weight in module.parameters() if not weight.is_meta for part in _plain(weight) if part.numel()]
+    samples = dict[object, list[Tensor]]()
+    for weight in weights:
+        matrix = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)
+        samples.setdefault((weight.device, weight.dtype), []).extend([matrix[0], matrix[:, 0]])
+    counts = [0 if weight.is_inference() else weight._version for weight in weights]
+    return counts, {kind: _hash_in_place(torch.cat(parts)) for kind, parts in samples.items()}
+
+
+def _plain(weight: Tensor) -> Iterator[Tensor]:
+    """The ordinary tensors behind a weight. A quantised one, as torchao makes, has several."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        yield weight
+        return
+    for name in weight.__tensor_flatten__()[0]:
+        if isinstance(part := getattr(weight, name), Tensor):
+            yield from _plain(part)
 
 
 def _hash_in_place(weight: Tensor) -> int:

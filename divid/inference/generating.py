@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, TextStreamer
+from transformers import GenerationConfig, LogitsProcessorList, TextStreamer
 
 from divid.model.context import Evidence
 from divid.model.kv_cache import DividCache
@@ -14,12 +14,14 @@ from divid.model.processing import DividProcessor
 from divid.model.prompt import Tokens, pad
 from divid.model.verdict import check_finite
 
+_MAX_NEW_TOKENS, _THINKING_TOKENS = 256, 1024
+
 
 class Reply(NamedTuple):
     """One sequence's new tokens, and what the layers chose for its last turn."""
 
     tokens: list[int]  # with the one that stopped it
-    stopped: bool
+    truncated: bool  # whether it reached the limit of new tokens
     scores: Tensor  # [layers, frames]
     keyframes: list[list[int]]
     gates: Tensor  # [layers with a router, voters]
@@ -43,7 +45,7 @@ class _Peak:
     """A logits processor that changes nothing. It keeps the greatest logit on its device, to be checked once."""
 
     def __init__(self) -> None:
-        self.value = torch.zeros(())
+        self.value = torch.zeros((), dtype=torch.float32)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.value = torch.maximum(self.value, scores.amax())
@@ -55,23 +57,28 @@ def generate(
     processor: DividProcessor,
     cache: DividCache,
     seen: Sequence[int],
+    questions: Sequence[str],
     continuations: Sequence[Tokens],
     stream: Callable[[str], object] | None = None,
     **options: Any,
 ) -> list[Reply]:
-    """Answer each continuation of the tokens `seen`, for which `cache` holds one conversation each."""
+    """Answer each continuation of the tokens `seen`, for which `cache` holds one sequence each."""
     if options.get("num_return_sequences", 1) != 1:
         raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
-    builder = processor.builder
+    builder, options = processor.builder, {name: value for name, value in options.items() if value is not None}
     new = pad(continuations, [0] * len(continuations), builder.pad_id)
     past = torch.tensor(seen).expand(len(continuations), -1)
     before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
     inputs = {name: torch.cat([old, new[name]], dim=1) for name, old in before.items()}
     if model.device.type != "meta":  # The masks stay on the host, which reads them.
         inputs["input_ids"] = inputs["input_ids"].to(model.device)
-    if (given := options.pop("generation_config", None)) is not None:
-        options |= {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"}
+    given = options.pop("generation_config", None) or GenerationConfig()
+    options = {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"} | options
     options = {"do_sample": False, "pad_token_id": builder.pad_id, **options, "return_dict_in_generate": False}
+    thinks = "max_new_tokens" not in options and any(map(builder.invites_thinking, questions))
+    most = options.setdefault("max_new_tokens", _THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
+    if options.get("stop_strings"):
+        options.setdefault("tokenizer", processor.tokenizer)
     options.setdefault("eos_token_id", model.generation_config.eos_token_id or builder.stop_id)
     if stream is not None:
         options["streamer"] = _Streamer(processor.tokenizer, stream)
@@ -88,8 +95,9 @@ def generate(
     replies = []
     for sequence, tokens in enumerate(output[:, inputs["input_ids"].shape[1] :].tolist()):
         stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+        ended = stop is not None or len(tokens) < most or tokens[-1] == options["pad_token_id"]  # or by a stop string
         turn = last_turn[sequence]
-        replies.append(Reply(tokens[:stop], stop is not None, scores[turn], keyframes[turn].tolist(), gates[turn]))
+        replies.append(Reply(tokens[:stop], not ended, scores[turn], keyframes[turn].tolist(), gates[turn]))
     return replies
 
 

@@ -1,8 +1,6 @@
 """Whether a model is still the one that encoded a video."""
 
-import torch
-
-from divid.hub.identity import weights_id
+from divid.hub.identity import weights_id, weights_sample
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.model.running import adapters
@@ -24,16 +22,6 @@ def model_digest(model: DividForConditionalGeneration, processor: DividProcessor
     return digest(weights_id(model), adapters(model.modules()), own, backbone, model.tower.identity(), wording)
 
 
-@torch.no_grad()
 def weights_state(model: DividForConditionalGeneration) -> object:
-    """Costs next to nothing, and changes with an optimizer's step, new weights or a switch of adapters.
-
-    Some optimizers write past PyTorch's count of changes, so the first numbers of each weight count too.
-    """
-    weights = [weight for weight in model.parameters() if not weight.is_meta]
-    counts = [(0 if w.is_inference() else w._version, w.dtype, w.device) for w in weights]
-    firsts = [
-        torch.cat([w.reshape(-1)[:8] for w in weights if w.device == device])
-        for device in {w.device: 0 for w in weights}
-    ]
-    return counts, [first.view(torch.uint8).tolist() for first in firsts], adapters(model.modules())
+    """A cheap value that changes with an optimizer's step, new weights or a switch of adapters."""
+    return weights_sample(model), adapters(model.modules())

@@ -174,6 +174,7 @@ def load(
         model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-256M.
         device: By default a GPU if there is one.
         dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
-        settings: Any of `DividConfig`'s, such as `num_keyframes`.
+        settings: Any of `DividConfig`'s, such as `num_keyframes`. As in transformers' `from_pretrained`, also
+            `device_map`, `max_memory`, `offload_folder`, `attn_implementation` and `quantization_config`.
     """
     return VideoModel(*load_for_inference(model, device, dtype, **settings))

@@ -1,6 +1,5 @@
 """What `load` takes, from the text that a command line gives."""
 
-import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import fields
@@ -18,7 +17,7 @@ MODEL_SETTINGS: dict[str, Any] = {
     for item in fields(DividConfig)
     if item.name in SETTING_NAMES and not item.name.endswith("_config")
 }
-_OPTIONS = [name for name, given in inspect.signature(load).parameters.items() if given.kind is given.KEYWORD_ONLY]
+_OPTIONS = ["device", "dtype", "device_map", "offload_folder", "attn_implementation"]
 
 
 def load_with(model: StrPath | None, settings: Mapping[str, Any], **options: Any) -> VideoModel:

@@ -28,8 +28,7 @@ from divid.storage.versions import located
 
 Stream = Callable[[str], object]
 
-_MAX_NEW_TOKENS = 256
-_GROUNDING_TOKENS, _THINKING_TOKENS = 96, 1024
+_GROUNDING_TOKENS = 96
 _BATCH_SIZE = 16
 
 
@@ -37,6 +36,7 @@ class Video:
     """A video that the model has read. Every question reads its KV cache in place; `VideoModel.open` makes one.
 
     Where a method takes `generation`, that is any option of transformers' `generate`. The default is greedy.
+    `max_new_tokens` is 256 by default, or 1,024 for a model that is asked to think first.
     """
 
     def __init__(self, owner: Loaded, encoded: EncodedVideo) -> None:
@@ -75,7 +75,7 @@ class Video:
         return self.thumbnails
 
     def ask(
-        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+        self, question: str, *, max_new_tokens: int | None = None, stream: Stream | None = None, **generation: Any
     ) -> Answer:
         """Answer one question. `stream` is called with each new piece of the text."""
         return self.chat().ask(question, max_new_tokens=max_new_tokens, stream=stream, **generation)
@@ -84,7 +84,7 @@ class Video:
         self,
         questions: Sequence[str],
         *,
-        max_new_tokens: int = _MAX_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         batch_size: int = _BATCH_SIZE,
         **generation: Any,
     ) -> list[Answer]:
@@ -98,7 +98,9 @@ class Video:
             prompts = [processor.builder.question(question) for question in batch]
             with self._running():
                 cache, seen = self._encoded.lend(len(batch)), self._encoded.tokens
-                replies = generate(model, processor, cache, seen, prompts, max_new_tokens=max_new_tokens, **generation)
+                replies = generate(
+                    model, processor, cache, seen, batch, prompts, max_new_tokens=max_new_tokens, **generation
+                )
                 del cache  # Frees its slots for the next batch.
             answers += [self._answer(q, p.ids, reply) for q, p, reply in zip(batch, prompts, replies, strict=True)]
         return answers
@@ -110,16 +112,16 @@ class Video:
     def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
         """`ground` for each query, in batches."""
         queries = checked(queries, "query")
+        processor = self._owner.processor
+        if not self._owner.model.config.writes_timestamps:
+            return self._ground_by_scores(queries, generation)
+        thinks = processor.builder.invites_thinking(processor.prompts.grounding)
+        options = {"max_new_tokens": None if thinks else _GROUNDING_TOKENS} | generation
+        written = self.ask_many([processor.prompts.ask_grounding(query) for query in queries], **options)
+        return [replace(answer, question=query) for answer, query in zip(written, queries, strict=True)]
+
+    def _ground_by_scores(self, queries: list[str], generation: dict[str, Any]) -> list[Answer]:
         model, processor, timeline = self._owner.model, self._owner.processor, self._encoded.timeline
-        if model.config.writes_timestamps:
-            prompts = [processor.prompts.ask_grounding(query) for query in queries]
-            most = (
-                _THINKING_TOKENS
-                if processor.builder.invites_thinking(processor.prompts.grounding)
-                else _GROUNDING_TOKENS
-            )
-            answers = self.ask_many(prompts, **({"max_new_tokens": most} | generation))
-            return [replace(answer, question=query) for answer, query in zip(answers, queries, strict=True)]
         if not queries:
             return []
         with self._running():
@@ -178,7 +180,7 @@ class Video:
             question=question,
             text=text,
             spans=[(max(start, timeline.start), end) for start, end in spans if end >= timeline.start],
-            truncated=not reply.stopped,
+            truncated=reply.truncated,
             times=self.times,
             scores=reply.scores.mean(0).tolist(),
             keyframes=[[timeline.times[frame] for frame in layer] for layer in reply.keyframes],
@@ -205,7 +207,7 @@ class Chat:
             self._unseen.add(builder.answer(check_text(answer, "an answer"), ended=True))
 
     def ask(
-        self, question: str, *, max_new_tokens: int = _MAX_NEW_TOKENS, stream: Stream | None = None, **generation: Any
+        self, question: str, *, max_new_tokens: int | None = None, stream: Stream | None = None, **generation: Any
     ) -> Answer:
         """The next turn. The arguments are those of `Video.ask`."""
         owner, later_turn = self._video._owner, bool(self.history or self._unseen.ids)
@@ -216,7 +218,7 @@ class Chat:
         with self._video._running():
             cache = self._cache.fork()
             options = {"max_new_tokens": max_new_tokens, **generation}
-            (reply,) = generate(owner.model, processor, cache, self._seen, [new], stream, **options)
+            (reply,) = generate(owner.model, processor, cache, self._seen, [question], [new], stream, **options)
         answer = self._video._answer(question, turn.ids, reply, later_turn)
 
         builder = processor.builder

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 
 from divid.extras import require
 from divid.hub.checkpoints import model_type, read_settings, summarise
-from divid.model.conversion import Converted, check_settings, fitted
+from divid.model.conversion import Converted, fitted, reconfigured, split_settings
 from divid.model.saving import ADAPTER_NOTE, ADAPTER_NOTE_VERSION, differing_weights, saved_processor
 from divid.storage.files import StrPath
 from divid.storage.versions import check_version, located
@@ -23,7 +23,7 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 def load_adapter(name: StrPath, load_base: Callable[..., Converted], settings: dict[str, Any]) -> Converted:
     """A plain model and its processor. `load_base` takes a name and settings."""
     peft = require("peft", extra="train", purpose=f"{name}: an adapter")
-    check_settings(settings)
+    settings, placing = split_settings(settings)
     note = read_settings(name, ADAPTER_NOTE) or {}
     with located(f"{name}: {ADAPTER_NOTE}"):
         check_version(note.get("format_version", 1), ADAPTER_NOTE_VERSION, "adapter")
@@ -57,7 +57,7 @@ def load_adapter(name: StrPath, load_base: Callable[..., Converted], settings: d
     model.model.join_weights()
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     model.own_processor = processor = (own or processor).match(model.config)
-    return model, processor
+    return reconfigured(model, **placing) if placing else model, processor  # A merge needs whole float weights.
 
 
 def _base_of(name: StrPath) -> str:

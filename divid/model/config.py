@@ -28,8 +28,8 @@ class DividConfig(PreTrainedConfig):
         shortlist: How many frames a question may see in full, at least k; the rest are seen coarsely. 0 is every frame.
         coarse_size: The side, in pixels, of a frame that is seen coarsely; 0 is about half the tower's own.
         int8_tower: Whether a tower that is not learning multiplies in int8 on a CPU.
-        change_threshold: A frame is not encoded again if no 4 x 4 pixels have changed by more, on average, of 255.
-            0 encodes every frame.
+        change_threshold: A frame is not encoded again if it has changed by noise alone, and no 4 x 4 pixels have
+            changed by more than this, on average, of 255. 0 encodes every frame.
         keyframe_memory_mb: The most that an encoded video keeps of projected keyframes, for further questions.
         spatial_gate: The spatial branch's weight before training.
         writes_timestamps: Whether the model was trained to write spans. `ground` uses frame scores if not.

@@ -24,6 +24,8 @@ from divid.storage.files import StrPath
 
 Converted = tuple[DividForConditionalGeneration, DividProcessor]
 
+LOADING_OPTIONS = ("device_map", "max_memory", "offload_folder", "attn_implementation", "quantization_config")
+"""The arguments of transformers' `from_pretrained` that may stand among a model's settings."""
 OWN_WEIGHTS = re.compile(r"model\.layers\.\d+\.(keyframe_projector|router|temporal|spatial|selection)\.")
 _TOWER_OF = {"siglip": "siglip_vision_model", "clip": "clip_vision_model", "blip-2": "blip_2_vision_model"}
 
@@ -94,11 +96,12 @@ def reconfigured(
     weights = {name: weight for name, weight in model.state_dict().items() if not (fresh and OWN_WEIGHTS.match(name))}
     if model.lm_head.weight is model.model.embed_tokens.weight:
         del weights["lm_head.weight"]
+    settings, placing = split_settings(settings)
     options = {"config": DividConfig(**model.config.to_dict() | settings), "state_dict": weights, "dtype": model.dtype}
-    other = load_weights(DividForConditionalGeneration, model.name_or_path, OWN_WEIGHTS.match, **options)[0]
+    other = load_weights(DividForConditionalGeneration, model.name_or_path, OWN_WEIGHTS.match, **options | placing)[0]
     other.name_or_path = other.config.name_or_path = model.name_or_path
     other.generation_config, other.own_processor = model.generation_config, model.own_processor
-    return other.to(model.device)
+    return other if placing else other.to(model.device)
 
 
 def vlm_names() -> str:
@@ -106,10 +109,12 @@ def vlm_names() -> str:
     return ", ".join(sorted(vlm.name for vlm in VLMS.values()))
 
 
-def check_settings(settings: dict[str, Any]) -> None:
-    """Refuse a setting that `DividConfig` would keep without using."""
+def split_settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of `DividConfig`, and the `LOADING_OPTIONS`. The config would keep any other without using it."""
+    settings = {name: value for name, value in given.items() if name not in LOADING_OPTIONS}
     if unknown := sorted(set(settings) - set(SETTING_NAMES)):
         raise ValueError(f"unknown model setting {unknown[0]!r}; the settings are {', '.join(SETTING_NAMES)}")
+    return settings, {name: given[name] for name in LOADING_OPTIONS if name in given}
 
 
 def _frame_token(builder: PromptBuilder, eos_id: int | None, vocabulary: int) -> int:
@@ -120,8 +125,24 @@ def _frame_token(builder: PromptBuilder, eos_id: int | None, vocabulary: int) ->
     return special.get("<|video_pad|>", max(free, default=builder.pad_id))
 
 
+def _generation_config(name: StrPath, processor: DividProcessor) -> GenerationConfig:
+    """The source's own settings and stop tokens, and the tokens that end an answer by its template and tokenizer."""
+    own = read_settings(name, "generation_config.json") or {}
+    own = {key: value for key, value in own.items() if not key.startswith(("_", "cache_", "transformers_"))}
+    stops = own.get("eos_token_id")
+    stops = {
+        *(stops if isinstance(stops, list) else [stops]),
+        processor.builder.stop_id,
+        processor.tokenizer.eos_token_id,
+    }
+    with quiet_transformers():
+        return GenerationConfig(
+            **own | {"eos_token_id": sorted(stops - {None}), "pad_token_id": processor.builder.pad_id}
+        )
+
+
 def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: tuple[str, ...] = ()) -> Converted:
-    check_settings(settings)
+    settings, placing = split_settings(settings)
     with quiet_transformers():
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision_of(name))
     template = tokenizer.chat_template or (read_settings(name, "chat_template.json") or {}).get("chat_template")
@@ -139,6 +160,7 @@ def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: 
     ):
         del parts.weights["lm_head.weight"]
     options = {"config": config, "state_dict": parts.weights, "dtype": parts.weights["model.embed_tokens.weight"].dtype}
+    options |= placing
     model, lacking, spare = load_weights(
         DividForConditionalGeneration, name, lambda key: OWN_WEIGHTS.match(key) or key.startswith(untrained), **options
     )
@@ -148,8 +170,7 @@ def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: 
         warnings.warn(f"Divid has no use for these weights of the source: {summarise(unused)}", stacklevel=3)
 
     model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT looks it up when it saves.
-    stops = {builder.stop_id, *([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])}
-    model.generation_config = GenerationConfig(eos_token_id=sorted(stops), pad_token_id=builder.pad_id)
+    model.generation_config = _generation_config(name, processor)
     model.own_processor = processor
     return model, processor
 

@@ -25,6 +25,8 @@ class Embeddings(NamedTuple):
 class Decoder(nn.Module):
     """The backbone's decoder, under its own weight names, with the layers of a method."""
 
+    embeddings_require_grad = False  # Reentrant checkpointing gives no gradients unless a layer's input needs one.
+
     def __init__(self, config: DividConfig, geometry: Geometry, layers: Iterable[PackedLayer]) -> None:
         super().__init__()
         text, self.geometry = config.text_config, geometry
@@ -37,6 +39,8 @@ class Decoder(nn.Module):
     def embed(self, plan: Plan, features: Tensor, in_full: Tensor | None = None) -> Embeddings:
         """The tokens' embeddings (Eq. 3), with pooled frames in their places (Eq. 2). Slow-Fast needs `in_full` too."""
         hidden, videos = self.embed_tokens(plan.tokens), plan.videos
+        if self.embeddings_require_grad and torch.is_grad_enabled():
+            hidden.requires_grad_()
         if not (videos.tokens or self.training):
             return Embeddings(hidden)
         table = [self.geometry.pool(features, isqrt(videos.frame_tokens.per_frame), videos.framings).flatten(0, 1)]

@@ -1,12 +1,11 @@
 """Reads videos at the size that a tower takes, and turns their pictures into its frames."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from divid.model.geometry import FrameTimes, Geometry, Size
@@ -39,12 +38,9 @@ class FrameReader:
         return stream_frames(source, count, **{"size": self.geometry.size_for, **options})
 
     def read_all(self, media: Sequence[Media], num_frames: int | None) -> list[Clip]:
-        """The videos and images of one message. They share a grid, which is that of the first."""
-        clips = list[Clip]()
-        for one in media:
-            size = partial(self._size_like, clips[0]) if clips else self.geometry.size_for
-            clips.append(self.read(one.source, num_frames, size=size, **one.options))
-        return clips
+        """The videos and images of one message. They share the first one's grid, in which each keeps its aspect."""
+        clips = [self.read(one.source, num_frames, **one.options) for one in media]
+        return [_letterboxed(clip, (clips[0].frames.shape[1], clips[0].frames.shape[2])) for clip in clips]
 
     def times(self, *videos: Sequence[float], size: Size | None = None) -> FrameTimes:
         """The model's frames, from the times of each video's pictures. With no `size`, they have the most tokens."""
@@ -60,12 +56,16 @@ class FrameReader:
         videos = (torch.tensor(clip.frames).permute(0, 3, 1, 2) for clip in clips)
         return torch.cat([self.geometry.pixel_values(torch.stack(list(self.geometry.frames(v)))) for v in videos])
 
-    def _size_like(self, first: Clip, shown: Size) -> Size:
-        size, own = (first.frames.shape[1], first.frames.shape[2]), self.geometry.size_for(shown)
-        if not 0.8 < own[0] * size[1] / (own[1] * size[0]) < 1.25:
-            warnings.warn(
-                f"a video or image of {shown[1]} x {shown[0]} is stretched to {size[1]} x {size[0]}, the shape of the "
-                "first in its message; pad them to one aspect to avoid that",
-                stacklevel=1,
-            )
-        return size
+
+def _letterboxed(clip: Clip, size: Size) -> Clip:
+    """The clip as large as fits into `size`, between black bars."""
+    if (own := clip.frames.shape[1:3]) == size:
+        return clip
+    scale = min(size[0] / own[0], size[1] / own[1])
+    height, width = (max(round(side * scale), 1) for side in own)
+    pixels = F.interpolate(
+        torch.tensor(clip.frames).permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True
+    )
+    left, top = (size[1] - width) // 2, (size[0] - height) // 2
+    pixels = F.pad(pixels, (left, size[1] - width - left, top, size[0] - height - top))
+    return Clip(pixels.permute(0, 2, 3, 1).contiguous().numpy(), clip.times, clip.duration)

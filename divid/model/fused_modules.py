@@ -40,7 +40,7 @@ def add_mlp(mlp: Any, x: Tensor, total: Tensor, *, may_overwrite: bool) -> Tenso
         return total + mlp(x)
     inner, down = swiglu(*products([mlp.gate_proj, mlp.up_proj], x)), mlp.down_proj
     if may_overwrite and not torch.is_grad_enabled() and type(down) is nn.Linear and _is_bare(down):  # noqa: SIM102
-        if down.bias is None and inner.dtype == total.dtype == down.weight.dtype:
+        if type(down.weight) is nn.Parameter and down.bias is None and inner.dtype == total.dtype == down.weight.dtype:
             return torch.addmm(total, inner, down.weight.T, out=total)  # The product's epilogue adds the residual.
     return total + down(inner)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from divid.hub.identity import weights_sample
 from divid.ops.int8.layers import Block, Linear, misfit
 
 
@@ -31,7 +32,7 @@ class Int8Tower:
         if reason := misfit("linear" if rotary else vision.config.hidden_act) or _obstacle(layers):
             warnings.warn(f"the tower runs in float, because {reason}; int8_tower=False says so", stacklevel=1)
             return vision
-        state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in layers.parameters()]
+        state = weights_sample(layers)
         if (made := self._made) is None or made[0] != state:
             quantised: Any = _products(layers) if rotary else [self._quantise(one, vision.config) for one in layers]
             made = self._made = state, quantised
@@ -96,6 +97,8 @@ class _Layer(nn.Module):
 def _obstacle(layers: nn.Module) -> str | None:
     if any(weight.device.type != "cpu" for weight in layers.parameters()):
         return "its weights are offloaded"
+    if any(type(weight) is not nn.Parameter for weight in layers.parameters()):
+        return "its weights are quantised or sharded already"
     return "an adapter wraps its layers" if any(hasattr(module, "base_layer") for module in layers.modules()) else None
 
 

@@ -10,7 +10,7 @@ import torch
 from divid.hub.checkpoints import choose_device, load_weights, model_type, quiet_transformers, read_settings, summarise
 from divid.model.adapters import load_adapter
 from divid.model.config import DividConfig
-from divid.model.conversion import OWN_WEIGHTS, Converted, check_settings, fitted, from_vlm, vlm_names
+from divid.model.conversion import OWN_WEIGHTS, Converted, fitted, from_vlm, split_settings, vlm_names
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.model.registry import VLMS
@@ -34,6 +34,8 @@ def load_for_inference(
     name: StrPath | None, device: torch.device | str | None, dtype: torch.dtype | str | None, **settings: Any
 ) -> Converted:
     """The model on its device, in eval mode. `divid.load` describes the arguments."""
+    if (spread := "device_map" in settings) and device is not None:
+        raise ValueError("give device or device_map, not both")
     place = choose_device(device)
     if dtype is None:
         native_bf16 = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
@@ -42,7 +44,7 @@ def load_for_inference(
         raise ValueError(f"dtype is {dtype!r}; choose from {', '.join(_DTYPES)}")
     with progress("Loading the model"):
         model, processor = load_pretrained(name, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **settings)
-        return model.to(place).eval(), processor
+        return (model if spread else model.to(place)).eval(), processor
 
 
 def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "auto", **settings: Any) -> Converted:
@@ -64,7 +66,7 @@ def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "
             f"{name}: a {kind!r} model is neither Divid nor a VLM that converts ({vlm_names()}); "
             "to build on a language model, run divid init"
         )
-    check_settings(settings)
+    settings, placing = split_settings(settings)
     if read_settings(name, "processor_config.json") is None:
         raise ValueError(f"{name}: it has no processor; save one there with processor.save_pretrained")
     saved = fitted(read_settings(name, "config.json") or {}, settings)
@@ -73,7 +75,12 @@ def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "
     with located(str(name)):
         processor.match(config := DividConfig(**(saved | processor.prompt_settings() | settings)))
     model, lacking, spare = load_weights(
-        DividForConditionalGeneration, name, lambda key: settings and OWN_WEIGHTS.match(key), config=config, dtype=dtype
+        DividForConditionalGeneration,
+        name,
+        lambda key: settings and OWN_WEIGHTS.match(key),
+        config=config,
+        dtype=dtype,
+        **placing,
     )
     if lacking:
         warnings.warn(f"{name}: with {settings}, these weights start afresh: {summarise(lacking)}", stacklevel=2)

@@ -1,6 +1,7 @@
 """The whole model as transformers expects one, with the loss of Eq. 8 and 9. `prefill.py` has its passes."""
 
 import math
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
@@ -56,8 +57,8 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """As in transformers."""
-        loaded = super().from_pretrained(*args, **kwargs)
+        """As in transformers, except that kernels from the Hub are not fetched unless `use_kernels` asks for them."""
+        loaded = super().from_pretrained(*args, **{"use_kernels": False} | kwargs)
         (loaded[0] if isinstance(loaded, tuple) else loaded).model.join_weights()
         return loaded
 
@@ -75,6 +76,17 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         if isinstance(module, SoftRouter | ScalarRouter):
             odds = self.config.spatial_gate / (1 - self.config.spatial_gate)
             init.copy_(module.bias, torch.tensor([0.0, math.log(odds)]).repeat(len(module.bias) // 2))
+
+    def enable_input_require_grads(self) -> None:
+        """As in transformers, but with no hook in the decoder, where any hook rules out a CUDA graph."""
+        self.model.embeddings_require_grad = True
+        with suppress(NotImplementedError):  # Not every vision encoder names its embeddings.
+            self.tower.vision.get_input_embeddings()
+            self.tower.vision.enable_input_require_grads()
+
+    def disable_input_require_grads(self) -> None:
+        self.model.embeddings_require_grad = False
+        self.tower.vision.disable_input_require_grads()
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embed_tokens

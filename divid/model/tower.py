@@ -15,6 +15,8 @@ from divid.model.geometry import Geometry, Grid, Size, as_picture, as_tokens, av
 from divid.model.int8_tower import Int8Tower
 from divid.progress import track
 
+_NOISE_PEAK = 6  # A block of camera noise seldom changes by more than so many times the median block.
+_ROUNDING = 1 / 24  # Of the threshold. A change below it never counts.
 _BLOCK = 4  # Pixels a side: enough to average noise out, and small enough that a cursor or a digit fills one.
 
 
@@ -143,7 +145,10 @@ class Tower(nn.Module):
         if self.config.change_threshold:
             normalised = isinstance(frames, Tensor) and frames.is_floating_point()
             level = [1 / (255 * std) if normalised else 1.0 for std in self.config.image_std] * self.geometry.pictures
-            threshold = self.config.change_threshold * torch.tensor(level, device=self.device)[:, None, None]
+            threshold = (
+                self.config.change_threshold
+                * torch.tensor(level, dtype=torch.float32, device=self.device)[:, None, None]
+            )
         frames = frames if self.training else track(frames, "Encoding frames", total)
         return in_chunks(encode, frames, self.chunk(size), threshold)
 
@@ -154,7 +159,7 @@ class Tower(nn.Module):
         if pixels.dtype == torch.uint8:
             means, stds = ([*x] * self.geometry.pictures for x in (self.config.image_mean, self.config.image_std))
             channels = zip(pixels.unbind(1), means, stds, strict=True)
-            pixels = torch.stack([(channel / 255 - mean) / std for channel, mean, std in channels], dim=1)
+            pixels = torch.stack([(channel.float() / 255 - mean) / std for channel, mean, std in channels], dim=1)
         if (shape := self._shape_at(pixels, size)) != pixels.shape[2:]:
             pixels = F.interpolate(pixels.float(), shape, mode="bicubic", antialias=True)
         if pixels.is_cuda and frozen:  # One shape: no kernel is chosen anew, and no frame depends on the others.
@@ -265,7 +270,11 @@ def same_as(pictures: Sequence[Tensor], threshold: Tensor | None) -> list[int]:
 
 
 def _has_changed(before: Tensor, now: Tensor, threshold: Tensor) -> bool:
-    """The most changed block decides, so that a small new thing counts however still the rest is."""
+    """The most changed block decides, so that a small new thing counts however still the rest is.
+
+    The threshold is only the most that noise may explain. On a screen, which has none, the faintest change counts.
+    """
     before, now = (picture.detach().to(threshold.device).float() for picture in (before, now))
     blocks = F.avg_pool2d((now - before).abs(), _BLOCK, ceil_mode=True)
-    return not (blocks <= threshold).all()
+    noise = _NOISE_PEAK * blocks.flatten(1).median(1).values[:, None, None] + _ROUNDING * threshold
+    return not (blocks <= noise.minimum(threshold)).all()

@@ -118,7 +118,7 @@ class Searcher:
         model, processor = self._model.model, self._model.processor
         start, end = max(passage.start, passage.peak - _CHECKED_S / 2), min(passage.end, passage.peak + _CHECKED_S / 2)
         moments = np.linspace(start, end, 2 * _FRAMES_CHECKED + 1)[1::2]
-        clip = read_at(source, moments, size=(processor.frame_size,) * 2)
+        clip = read_at(source, moments, size=processor.geometry.size_for)
         try:
             with evaluating(model):
                 cache = model.encode_video(**processor("", Clip(clip.frames, moments - moments[0], end - start)))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import FineGrainedFP8Config, PreTrainedModel
 
-from divid.hub.checkpoints import load_weights
+from divid.hub.checkpoints import load_weights, read_settings
 from divid.hub.encoders import picture_settings
 from divid.storage.files import StrPath
 
@@ -29,7 +29,7 @@ class Parts:
         self, model_class: type[PreTrainedModel], name: StrPath, renames: dict[str, str], **options: Any
     ) -> PreTrainedModel:
         """Load a source with its own class, and keep the weights under the prefixes in `renames`."""
-        source, _, spare = load_weights(model_class, name, **options)
+        source, _, spare = load_weights(model_class, name, **options, **_dequantising(name))
         self.unused += spare
         for key, weight in source.state_dict().items():
             old = next((old for old in renames if key.startswith(old)), None)
@@ -42,6 +42,18 @@ class Parts:
     def take_normalisation(self, name: StrPath) -> None:
         settings = picture_settings(name)
         self.config |= {key: settings[key] for key in HALF_MEAN if settings.get(key)}
+
+
+def _dequantising(name: StrPath) -> dict[str, Any]:
+    """Weights leave their source as bare tensors, which must be the true values and not codes that need scales."""
+    if (scheme := (read_settings(name, "config.json") or {}).get("quantization_config")) is None:
+        return {}
+    if (kind := scheme.get("quant_method")) != "fp8":
+        raise ValueError(
+            f"{name}: it is quantised with {kind}, which does not convert; give the checkpoint that it was made from, "
+            "and pass quantization_config to divid.load to quantise that"
+        )
+    return {"quantization_config": FineGrainedFP8Config(**scheme | {"dequantize": True})}
 
 
 class Vlm(NamedTuple):

@@ -1,6 +1,8 @@
 """Qwen-VL's tower: it takes flat patches with their grid, and a merger joins the patches into tokens."""
 
+from itertools import groupby, pairwise
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,9 @@ class QwenTower(Tower):
     def __init__(self, config: DividConfig, kind: TowerKind) -> None:
         super().__init__(config, kind)
         self._pictures = self.geometry.pictures
+        self._own_attention = self.vision.config._attn_implementation == "sdpa"
+        for block in self.vision.blocks if self._own_attention else ():
+            block.attn = _WindowAttention(block.attn)
         self._patch_width = self.vision.blocks[0].norm1.weight.shape[0]
         levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
         self.width = levels * config.pixel_shuffle**2 * self._patch_width
@@ -70,13 +75,48 @@ class QwenTower(Tower):
         cut = pixels.reshape(frames, self._pictures, 3, height, joined, patch, width, joined, patch)
         patches = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3 * self._pictures * patch**2)
         shape = torch.tensor([[frames, height * joined, width * joined]], device=pixels.device)
-        seen = vision(patches, grid_thw=shape)
+        seen = vision(patches, grid_thw=shape, **({"windows": {}} if self._own_attention else {}))
         levels = [seen.pooler_output, *(getattr(seen, "deepstack_features", None) or ())]
         return torch.cat(levels, dim=1).unflatten(0, (frames, -1))
 
     def _encode(self, pixels: Tensor, size: int) -> Tensor:
         tokens = self._patches(pixels, size)
         return F.pad(tokens, (0, 0, 0, (size // self.token_pixels) ** 2 - tokens.shape[1]))
+
+
+class _WindowAttention(nn.Module):
+    """The tower's attention, in one call for all windows of a size.
+
+    Without flash-attn, transformers' own makes one call for each window, and waits for the GPU in every layer.
+    """
+
+    def __init__(self, own: Any) -> None:
+        super().__init__()
+        self.qkv, self.proj, self._heads = own.qkv, own.proj, own.num_heads
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        cu_seqlens: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        windows: dict[int, list[Tensor]],
+        **unused: object,
+    ) -> Tensor:
+        """`windows` keeps the patches of each window for all layers, as a tensor [windows, patches] for each size."""
+        if id(cu_seqlens) not in windows:
+            spans = sorted((range(*ends) for ends in pairwise(cu_seqlens.tolist())), key=len)
+            windows[id(cu_seqlens)] = [
+                torch.tensor(list(own), device=cu_seqlens.device) for _, own in groupby(spans, len)
+            ]
+        q, k, v = self.qkv(hidden_states).unflatten(1, (3, self._heads, -1)).unbind(1)
+        half = q.shape[2] // 2
+        cos, sin = (table[:, None].float() for table in position_embeddings)
+        q, k = ((x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin).to(v.dtype) for x in (q, k))
+        attended = torch.empty_like(v)
+        for patches in windows[id(cu_seqlens)]:
+            own = F.scaled_dot_product_attention(*(x[patches].transpose(1, 2) for x in (q, k, v)))
+            attended[patches] = own.transpose(1, 2).to(v.dtype)
+        return self.proj(attended.flatten(1))
 
 
 class Mergers(nn.Module):
