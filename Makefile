@@ -33,7 +33,7 @@ test-lmms-eval: .venv/dev
 	test -d .venv/lmms-eval || { $(PIP) --target .venv/lmms-eval.partial --upgrade --no-compile --no-deps $(LMMS_EVAL) \
 		&& $(PIP) --target .venv/lmms-eval.partial --upgrade --no-compile $(LMMS_EVAL_NEEDS) \
 		&& mv .venv/lmms-eval.partial .venv/lmms-eval; }
-	PYTHONPATH=$(CURDIR)/.venv/lmms-eval OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/lmms
+	PYTHONPATH=$(CURDIR)/.venv/lmms-eval OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/evaluation/lmms
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from divid import timing
 from divid.bench.setting import Setting
-from divid.bench.tables import markdown
-from divid.bench.timing import race, wall_clock
 from divid.storage.files import write_json
+from divid.tables import markdown
 
 TABLES = pytest.StashKey[dict[str, dict]]()
 SMALL = {"heads": 2, "kv_heads": 1, "head_dim": 64, "frames": 4, "vocabulary": 512}
@@ -38,11 +38,11 @@ def device(setting):
 
 @pytest.fixture
 def race(device):
-    """`race`, by default on the wall clock. Without `warm_up` there are exactly `rounds` rounds."""
+    """`timing.race`, by default on the wall clock. Without `warm_up` there are exactly `rounds` rounds."""
 
     def race(jobs, clock=None, seconds=1.0, rounds=3, warm_up=True):
-        clock = clock or wall_clock(device)
-        return race(jobs, clock, seconds=seconds * warm_up, rounds=rounds, warm_up=warm_up)
+        clock = clock or timing.wall_clock(device)
+        return timing.race(jobs, clock, seconds=seconds * warm_up, rounds=rounds, warm_up=warm_up)
 
     return race
 

@@ -4,7 +4,7 @@
 
 Each row adds one saving to the row above it. A model gets 32 frames of each video.
 
-- The wait is CPU time from the frames to the answer's last token, for the first sign, with nothing reused.
+- Latency is CPU time from the frames to the answer's last token, for the first sign, with nothing reused.
 - A sign is a word on a card in two frames. Every other one is small.
 - KL is to the source's distribution of each token of its own descriptions, on the same prompt.
 - The slides are four frames that are held, with a camera's noise, for eight frames each. A sign appears on one.
@@ -24,7 +24,7 @@ from transformers import AutoModelForImageTextToText
 
 import divid
 from divid.evaluation.compare.cases import with_sign
-from divid.evaluation.compare.feature_cache import FeatureMemory
+from divid.evaluation.compare.feature_cache import FeatureCache
 from divid.model.loading.folders import DEFAULT_MODEL
 from divid.model.loading.version_1 import VERSION_1_SETTINGS
 from divid.model.processing.script import Script
@@ -44,7 +44,7 @@ ROWS = {
     "+ a shortlist of 4 (the default)": {},
 }
 SLIDE_ROWS = list(ROWS)[-3:-1]
-MEMORY = FeatureMemory()
+MEMORY = FeatureCache()
 
 
 def signs_on(videos, count):
@@ -63,14 +63,14 @@ def opened(loaded, frames):
 
 
 def read_signs(loaded, signs, time_first=True):
-    """How many were read, and the wait for the first."""
-    read, waits = 0, []
+    """How many were read, and the latency of the first."""
+    read, latencies = 0, []
     for index, (word, frames) in enumerate(signs):
         with MEMORY.set_aside() if time_first and index == 0 else nullcontext():
             began = time.process_time()
             read += word in opened(loaded, frames).ask(SIGN_QUESTION, max_new_tokens=SIGN_TOKENS).text.lower()
-            waits.append(time.process_time() - began)
-    return read, waits[0]
+            latencies.append(time.process_time() - began)
+    return read, latencies[0]
 
 
 @torch.inference_mode()

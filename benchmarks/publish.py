@@ -5,10 +5,10 @@ import math
 import re
 from pathlib import Path
 
-from divid.bench.tables import markdown
 from divid.plots.figure import FAINT, SPATIAL, TEMPORAL, figure
 from divid.storage.files import write_text
 from divid.storage.versions import check_version, located
+from divid.tables import markdown
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART, RESULTS = ROOT / "docs/performance.md", ROOT / "docs/performance.svg", ROOT / "benchmarks/results"

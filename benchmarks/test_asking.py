@@ -12,10 +12,10 @@ from transformers import GenerationConfig
 
 from divid import DividConfig, DividProcessor
 from divid.bench.models import LAYERS, TOWER_LAYERS, build, config_of
-from divid.bench.timing import wall_clock
 from divid.inference import VideoModel
-from divid.model.generation import graphs as _graphs
+from divid.model.generation import graphs
 from divid.model.loading.conversion import _untrained_settings
+from divid.timing import wall_clock
 from tests import tiny
 from tests.model.test_graphs import record
 
@@ -70,9 +70,9 @@ def logits_of(ask):
 def test_asking(name, setting, small, report, monkeypatch):
     if not (setting.on_gpu or small):
         pytest.skip("needs a GPU")
-    captures, capture = [], _graphs.capture if setting.on_gpu else record
-    monkeypatch.setattr(_graphs, "on_gpu", lambda model: True)
-    monkeypatch.setattr(_graphs, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
+    captures, capture = [], graphs.capture if setting.on_gpu else record
+    monkeypatch.setattr(graphs, "on_gpu", lambda model: True)
+    monkeypatch.setattr(graphs, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
     model, clock, tokens = load(name, setting, small), wall_clock(setting.device), 3 if small else 64
     count, side = model.processor.num_frames, model.processor.frame_size
     clips, videos = np.random.default_rng(0).integers(0, 256, (2, count, side, side, 3), np.uint8), []
@@ -86,9 +86,9 @@ def test_asking(name, setting, small, report, monkeypatch):
     open_video(1)  # Libraries load their kernels at first use, which neither row should pay for.
     ask(QUESTIONS[0], 3, cuda_graph=False)
     logits = []
-    for graphs, options in (("off", {"cuda_graph": False}), ("on", {})):
+    for state, options in (("off", {"cuda_graph": False}), ("on", {})):
         asking = partial(ask, **options)
-        row = {"model": name, "graphs": graphs, "open (ms)": 1e3 * clock(partial(open_video, 0))}
+        row = {"model": name, "graphs": state, "open (ms)": 1e3 * clock(partial(open_video, 0))}
         row[f"first question, {tokens} tokens (ms)"] = 1e3 * clock(partial(asking, QUESTIONS[0]))
         row["further question (ms)"] = 1e3 * min(clock(partial(asking, question)) for question in QUESTIONS[1:3])
         one, many = (min(clock(partial(asking, QUESTIONS[1], n)) for _ in range(2)) for n in (1, tokens))

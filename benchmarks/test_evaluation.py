@@ -18,9 +18,9 @@ VIDEOS, QUESTIONS, FRAMES, SIDE, ANSWER_TOKENS = 2, 8, 16, 128, 12
 
 
 def small_model(device):
-    """The paper's proportions: 256 patches a frame, pooled to 16 and 64 rows, and every fourth frame a keyframe.
+    """The paper's proportions: 256 patches a frame, pooled to 16 and 64 tokens, and every fourth frame a keyframe.
 
-    By the arithmetic of the linear layers, the tower costs 5 times the video's rows; at the paper's size it is 8.
+    By the arithmetic of the linear layers, the tower costs 5 times the video's tokens; at the paper's size it is 8.
     """
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
     text = tiny.text_config(hidden_size=128, intermediate_size=768, num_hidden_layers=3, **heads)

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RMSNorm, apply_rotary_pos_emb
 
-from divid.bench.timing import kernel_clock
-from divid.ops.fused.operators import add_rms_norm, rotate_and_store, swiglu
+from divid.ops.fused import add_rms_norm, rotate_and_store, swiglu
+from divid.timing import kernel_clock
 
 HIDDEN, WIDE, HEADS, KV_HEADS, HEAD_DIM = 1536, 8960, 12, 2, 128
 

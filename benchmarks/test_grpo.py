@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from divid.bench.timing import model_clock
+from divid.timing import model_clock
 from divid.video.write import write_video
 from tests import tiny
 
@@ -16,7 +16,7 @@ from datasets import Dataset  # noqa: E402
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor  # noqa: E402
 from divid.training.trl import GRPOTrainer  # noqa: E402
-from divid.training.trl.prompts import Prompt  # noqa: E402
+from divid.training.trl.grpo import Prompt  # noqa: E402
 
 COMPLETIONS = 8
 NEW_TOKENS = 20

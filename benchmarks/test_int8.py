@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModel
 
-from divid.bench.timing import model_clock
 from divid.ops.diagnosis import describe_build
-from divid.ops.int8.layers import Block, Linear, misfit
+from divid.ops.int8 import Block, Linear, misfit
+from divid.timing import model_clock
 from divid.video import read_frames
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

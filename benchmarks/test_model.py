@@ -13,8 +13,8 @@ import torch
 from divid.bench.llm import MODELS, answering, first_token
 from divid.bench.models import LAYERS, TOWER_LAYERS, build, build_all, config_of, inputs_for, question_for
 from divid.bench.setting import Setting
-from divid.bench.timing import model_clock, time_inside
 from divid.model.counting import count_flops
+from divid.timing import model_clock, time_inside
 from tests import tiny
 from tests.model import launches
 
@@ -22,7 +22,7 @@ SIZES = {"1.5B": {}, "7B": {"heads": 28, "kv_heads": 4, "vocabulary": 152064}}
 FEW_LAYERS = 2
 TABLE_5_TFLOP = {"literal": 10.5, "slow_fast": 16.2, "full": 28.2}
 LAZY, INT8 = {"shortlist": 32}, {"int8_tower": True}
-WAITS = {  # Each row's settings, and the row that it is held against
+LATENCIES = {  # Each row's settings, and the row that it is held against
     "Divid, lazy tower": (LAZY, "Divid, lazy tower"),
     "Slow-Fast, lazy tower": ({"framework": "slow_fast"} | LAZY, "Divid, lazy tower"),
     "Divid": ({}, "Divid, lazy tower"),
@@ -126,7 +126,7 @@ def test_whole_wait(setting, small, report, request):
     tower = {"vision_config": tiny.vision_config("blip_2_vision_model", image_size=64)} if small else {}
     configs = {
         name: config_of(setting, layers, tower_layers, **tower, **changes)
-        for name, (changes, _) in WAITS.items()
+        for name, (changes, _) in LATENCIES.items()
         if not (setting.on_gpu and "int8_tower" in changes)
     }
     models, clock = build_all(configs, setting), model_clock(setting.device)
@@ -135,7 +135,7 @@ def test_whole_wait(setting, small, report, request):
         for name, model in models.items():  # An int8 tower is quantised once, at its first use.
             model.tower(inputs[name]["pixel_values"][:1])
 
-    def wait(name):
+    def latency(name):
         """The seconds at full depth, and on a CPU those of them in the tower's layers."""
         model, outputs = models[name], []
         with (
@@ -151,14 +151,14 @@ def test_whole_wait(setting, small, report, request):
         left_out = (LAYERS - layers) * sum(in_layer) + (TOWER_LAYERS - tower_layers) * sum(in_tower)
         return seconds + left_out, TOWER_LAYERS / tower_layers * sum(in_tower)
 
-    rounds = [{name: wait(name) for name in models} for _ in range(4 if setting.on_gpu else 1)]
+    rounds = [{name: latency(name) for name in models} for _ in range(4 if setting.on_gpu else 1)]
     best = {name: min((taken[name] for taken in rounds), key=lambda pair: pair[0]) for name in models}
     decoding_s = None if small else decoding_seconds(request, setting.frames)
     total = {name: (decoding_s or 0) + seconds for name, (seconds, _) in best.items()}
     for name, (seconds, tower_s) in best.items():
         row = {"model": name, "decoding (s)": decoding_s}
         row |= {} if tower_s is None else {"tower's layers (s)": tower_s, "LLM and the rest (s)": seconds - tower_s}
-        row |= {"total (s)": total[name], "against lazy Divid": total[name] / total[WAITS[name][1]]}
+        row |= {"total (s)": total[name], "against lazy Divid": total[name] / total[LATENCIES[name][1]]}
         report("The whole wait for a first token", row)
 
 

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from divid.bench.operators import STEPS, Divid, assert_agree, compare, run_step, whole_step
+from divid.bench import operators
+from divid.bench.operators import STEPS, Divid, assert_agree, run_step, whole_step
 from divid.bench.rivals import Sdpa
 from divid.bench.shapes import case_for, videos_of
-from divid.bench.timing import kernel_clock, peak_bytes
+from divid.timing import kernel_clock, peak_bytes
 
 SHAPES = list(videos_of())
 HEADS = {
@@ -22,7 +23,7 @@ HEADS = {
 @pytest.fixture
 def compare(small, pytestconfig):
     untimed = small or pytestconfig.getoption("untimed")
-    return partial(compare, **({"seconds": 0, "rounds": 1} if untimed else {"seconds": 0.5}))
+    return partial(operators.compare, **({"seconds": 0, "rounds": 1} if untimed else {"seconds": 0.5}))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

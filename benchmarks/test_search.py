@@ -10,10 +10,10 @@ import sys
 import pytest
 import torch
 
-from divid.bench.timing import model_clock
 from divid.searching.encoder import Matcher
 from divid.searching.index import Index
 from divid.searching.passages import passages
+from divid.timing import model_clock
 from tests.video.clips import encode, steady
 from tests.video.test_memory import repeat
 

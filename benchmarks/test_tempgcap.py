@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from divid.data import write_samples
-from divid.tempgcap import sub3 as _sub3
-from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap import sub3
+from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.models import ModelSpec
 from divid.tempgcap.recipe import Sub3
 from divid.tempgcap.runner import Runner, Step
@@ -24,7 +24,7 @@ from divid.tempgcap.runner import Runner, Step
 PAPER_CLIPS = 318_000
 WIDTH = 768  # Of BERT-base and of ViT-base.
 TOPICS = 5  # Clips of one topic are too alike, so each threshold rejects about a fifth of the pairs.
-MODELS = {role: ModelSpec(role, "stored", (), "", 1, "stored") for role in ("text_encoder", "visual_encoder")}
+MODELS = {role: ModelSpec(role, "stored", (), "", 1, ("stored",)) for role in ("text_encoder", "visual_encoder")}
 
 
 def make_clips(count):
@@ -56,16 +56,16 @@ def store_embeddings(folder, count):
                 yield index, list((rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float16))
 
     with Filler(folder, batch_size=64) as runner:
-        watch = Step("embedding_clips", None, {"frames": Sub3().frames}, MODELS["visual_encoder"])
-        runner.run(watch, clips, [clip.window.identity for clip in clips])
+        embed = Step("embedding_clips", None, {"frames": Sub3().frames}, MODELS["visual_encoder"])
+        runner.run(embed, clips, [clip.window.identity for clip in clips])
         runner.run(Step("embedding_captions", None, {}, MODELS["text_encoder"]), [clip.caption for clip in clips])
 
 
 def plan(folder, count):
     clips, start = make_clips(count), time.process_time()
     with Runner(folder) as runner:
-        stitches = _sub3.synthesise(clips, Sub3(), 0, MODELS, runner, Ledger())
-    written = write_samples(folder / "sub3.jsonl", [_sub3.as_list(stitch) for stitch in stitches])
+        stitches = sub3.synthesise(clips, Sub3(), 0, MODELS, runner, FilterLog())
+    written = write_samples(folder / "sub3.jsonl", [sub3.as_list(stitch) for stitch in stitches])
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     return {"samples": written, "CPU (s)": time.process_time() - start, "peak memory (GB)": peak_gb}
 

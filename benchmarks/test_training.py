@@ -1,4 +1,4 @@
-"""What training gains from sharing a video's rows, and from the feature cache, with the default model."""
+"""What training gains from sharing a video's tokens, and from the feature cache, with the default model."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from divid.model.loading.folders import load_pretrained
 from divid.model.processing.script import Script
 from divid.model.processing.tokens import pad
 from divid.training.job import Job
-from divid.training.run import trainer_for as DividTrainer
+from divid.training.run import trainer_for
 from divid.video.write import write_video
 
 pytest.importorskip("peft", reason="needs the train extra")
@@ -78,7 +78,7 @@ def test_second_epoch(device, race, report, tmp_path):
     job = Job("lora", [*changes, "train={epochs: 1, global_batch: 1, workers: 0, save_every: 0}"])
 
     def epoch():
-        DividTrainer(job).train()
+        trainer_for(job).train()
 
     best = race({"second": epoch, "first": epoch}, rounds=1, warm_up=False)  # A rival runs before ours.
     row = {"videos": 2, "frames": frames, "first (s)": best["first"], "second (s)": best["second"]}

@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 
 from divid.storage.files import atomic_file
-from divid.video import read_frames
-from divid.video import video_file as _video
+from divid.video import read_frames, video_file
 
 FPS, SECONDS, HEIGHT, WIDTH, COUNT = 30, 180, 720, 1280, 128
 GOP = 250  # x264's default.
@@ -71,7 +70,7 @@ def test_reading_takes_at_most_four_fifths_of_decords_cpu_time(benchmark, report
     decord = pytest.importorskip("decord")
 
     def ours():
-        _video.remembered.cache_clear()  # Indexing the file is part of the cost.
+        video_file.remembered.cache_clear()  # Indexing the file is part of the cost.
         return read_frames(video, COUNT, size=size)
 
     clip = benchmark.pedantic(ours, rounds=1)

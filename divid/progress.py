@@ -1,39 +1,75 @@
-"""Progress bars that show on a terminal and stay quiet in a pipe."""
+"""Progress on stderr: a bar on a terminal, and now and then a line in a pipe or a job's log."""
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from threading import Lock
+from threading import Event, Lock, Thread
 from typing import TypeVar
 
 T = TypeVar("T")
+Advance = Callable[[float], None]
 
-_terminal = Lock()  # The outermost step owns the terminal; steps inside or beside it stay quiet.
+_FIRST_LINE_S, _NEXT_LINE_S = 15.0, 60.0
+_stderr = Lock()  # The outermost step owns it; steps inside or beside it stay quiet.
+
+
+def is_first_rank() -> bool:
+    """Whether this process speaks for all those of its launcher, which share one terminal."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
-    """Show a bar on stderr while the block runs. Yields a function that advances it by an amount."""
-    watched = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"  # Ranks share one terminal.
-    if not watched or not _terminal.acquire(blocking=False):
+def progress(description: str, total: float | None = None) -> Iterator[Advance]:
+    """Show how far the block has come while it runs. Yields a function that advances that by an amount."""
+    if not is_first_rank() or not _stderr.acquire(blocking=False):
         yield lambda amount: None
         return
     try:
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(escape(description), total=total)
-            yield lambda amount: bar.advance(task, amount)
+        with (_bar if sys.stderr.isatty() else _lines)(description, total) as advance:
+            yield advance
     finally:
-        _terminal.release()
+        _stderr.release()
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Iterate over `items` under a progress bar."""
+    """Iterate over `items`, and show the progress."""
     with progress(description, len(items) if total is None and isinstance(items, Sized) else total) as advance:
         for item in items:
             yield item
             advance(1)
+
+
+@contextmanager
+def _bar(description: str, total: float | None) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(description), total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _lines(description: str, total: float | None) -> Iterator[Advance]:
+    """A thread writes them, since a single step may take minutes. Quick work prints nothing."""
+    began, done, ended = time.monotonic(), 0.0, Event()
+
+    def advance(amount: float) -> None:
+        nonlocal done
+        done += amount
+
+    def write() -> None:
+        pause_s = _FIRST_LINE_S
+        while not ended.wait(pause_s):
+            share = f"{done / total:.0%}" if total else f"{done:,.0f} done" if done else "still working"
+            print(f"{description}: {share} after {time.monotonic() - began:,.0f} s", file=sys.stderr, flush=True)
+            pause_s = _NEXT_LINE_S
+
+    Thread(target=write, name="divid-progress", daemon=True).start()
+    try:
+        yield advance
+    finally:
+        ended.set()

@@ -6,8 +6,8 @@ import torch
 
 from divid.bench.models import build, config_of, inputs_for
 from divid.bench.setting import Setting
-from divid.bench.tables import markdown
 from divid.model.counting import count_flops
+from divid.tables import markdown
 
 # Each method's TFLOP in the paper, and budgets: the default, and the one whose count comes nearest to the paper's.
 TABLE_16 = {

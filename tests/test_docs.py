@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from divid import cli
+from divid.cli.app import app
 from divid.data import Sample, write_samples
-from divid.model.loading import folders as _folders
-from divid.searching import encoder as _encoder
+from divid.model.loading import folders
+from divid.searching import encoder
 from divid.video.write import write_video
 from tests import tiny
 from tests.searching import colours
@@ -26,8 +26,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_folders, "DEFAULT_MODEL", tiny.save(tmp_path / "my-divid"))  # A tiny one stands in.
-    monkeypatch.setattr(_encoder, "DEFAULT_ENCODER", colours.save(tmp_path / "encoder", colours.untrained()))
+    monkeypatch.setattr(folders, "DEFAULT_MODEL", tiny.save(tmp_path / "my-divid"))  # A tiny one stands in.
+    monkeypatch.setattr(encoder, "DEFAULT_ENCODER", colours.save(tmp_path / "encoder", colours.untrained()))
     write_video("clip.mp4", tiny.clip(frames=20).frames, 2)
     write_samples("samples.jsonl", [Sample(id="a", video="clip.mp4", query="noise", spans=[(1, 4)])])
     names = {"__name__": "example"}
@@ -40,7 +40,7 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
 def test_commands_and_their_options_exist(page):
     for line in "\n".join(blocks(page, "bash|sh|console")).replace("\\\n", " ").splitlines():
         if line.startswith("divid "):
-            words, command = shlex.split(line, comments=True)[1:], typer.main.get_command(cli._build())
+            words, command = shlex.split(line, comments=True)[1:], typer.main.get_command(app)
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             known = {spelling for option in command.params for spelling in (*option.opts, *option.secondary_opts)}

@@ -14,7 +14,7 @@ def python(code):
         "import divid; divid.parse_spans('1 to 2 s')",
         "import divid.video, divid.data, divid.evaluation, divid.plots, divid.storage, divid.hub, divid.searching",
         "import divid.evaluation.lmms",
-        "import divid.cli; divid.cli._build()(['--help'], standalone_mode=False)",
+        "from divid.cli.app import app; app(['--help'], standalone_mode=False)",
     ],
 )
 def test_light_entry_points_load_neither_torch_nor_transformers(code):

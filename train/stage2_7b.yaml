@@ -22,7 +22,7 @@ data:
   # so an epoch takes far fewer steps.
   samples_per_video: 1
   max_length: 8192
-  grow_max_length: true  # With model.framework=full, the frames alone take 8,192 rows.
+  grow_max_length: true  # With model.framework=full, the frames alone take 8,192 tokens.
   max_bad_samples: 2000  # About one in a thousand.
   cache: false  # It pays where it holds most videos, at 23 MB each: give a folder here, and cache_gb.
 train:

@@ -8,8 +8,8 @@ from divid.bench.llm import answering
 from divid.bench.operators import compare, whole_step
 from divid.bench.setting import Setting
 from divid.bench.shapes import PATCHES, videos_of
-from divid.bench.tables import Row
 from divid.progress import progress, track
+from divid.tables import Row
 
 
 class Table(NamedTuple):

@@ -11,13 +11,13 @@ from torch import Tensor
 from divid.bench.models import LAYERS, Model, build_all, config_of, inputs_for, question_for
 from divid.bench.operators import assert_agree
 from divid.bench.setting import Setting
-from divid.bench.tables import Row
-from divid.bench.timing import Clock, Job, first_run, model_clock, race, time_inside
 from divid.model.generation.compat import CACHE_NAME
 from divid.model.rows.cache import Conversation, DividCache
+from divid.tables import Row
+from divid.timing import Clock, Job, first_run, model_clock, race, time_inside
 
 MODELS = {"Divid": "divid", "Divid as written": "literal", "Slow-Fast": "slow_fast", "Full": "full"}
-_CPU_LAYERS = 2  # One like the 26 that are left out, and the last, which skips the video's rows.
+_CPU_LAYERS = 2  # One like the 26 that are left out, and the last, which skips the video's tokens.
 
 
 @torch.no_grad()

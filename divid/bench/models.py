@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Blip2VisionConfig, Qwen2Config
 
 from divid.bench.setting import Setting
-from divid.bench.shapes import ANSWER_ROWS, LEAD_ROWS, QUESTION_ROWS, TIMESTAMP_ROWS
+from divid.bench.shapes import ANSWER_TOKENS, LEAD_TOKENS, QUESTION_TOKENS, TIMESTAMP_TOKENS
 from divid.model.config import DividConfig
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing.tokens import Tokens, pad
@@ -16,7 +16,7 @@ from divid.model.variants.budgeted.budget import frames_kept
 from divid.model.variants.choice import video_rows_of
 
 LAYERS, TOWER_LAYERS = 28, 39
-_NEUTRAL_ROWS = 16
+_NEUTRAL_TOKENS = 16
 
 Model = DividForConditionalGeneration
 
@@ -37,7 +37,7 @@ def config_of(setting: Setting, layers: int = LAYERS, tower_layers: int = 0, **c
         "text_config": text,
         "vision_config": Blip2VisionConfig(num_hidden_layers=tower_layers, initializer_range=0.02),
         "num_frames": setting.frames,
-        "neutral_ids": _words(_NEUTRAL_ROWS, setting.vocabulary),
+        "neutral_ids": _words(_NEUTRAL_TOKENS, setting.vocabulary),
     }
     return DividConfig(**(parts | changes))
 
@@ -65,14 +65,14 @@ def inputs_for(model: Model, *, answered: bool = False, pixels: bool = False) ->
     """One sample, with the tower's features unless `pixels`. Tokens stay on the host, where the model reads them."""
     config, vocabulary = model.config, model.config.text_config.vocab_size
     rows, frames = video_rows_of(config), frames_kept(config)
-    tokens = Tokens(frames=frames, lead_rows=LEAD_ROWS)
-    tokens.add(_words(LEAD_ROWS, vocabulary))
+    tokens = Tokens(frames=frames, lead_rows=LEAD_TOKENS)
+    tokens.add(_words(LEAD_TOKENS, vocabulary))
     for frame in range(frames):
-        tokens.add(_words(TIMESTAMP_ROWS, vocabulary, frame) + [config.frame_token_id] * rows.per_frame)
+        tokens.add(_words(TIMESTAMP_TOKENS, vocabulary, frame) + [config.frame_token_id] * rows.per_frame)
     tokens.add([config.frame_token_id] * rows.trailing(frames))
-    tokens.video_rows = len(tokens.ids) - LEAD_ROWS
-    tokens.add(_words(QUESTION_ROWS, vocabulary), voting=True)
-    tokens.add(_words(ANSWER_ROWS * answered, vocabulary), labelled=True)
+    tokens.video_rows = len(tokens.ids) - LEAD_TOKENS
+    tokens.add(_words(QUESTION_TOKENS, vocabulary), voting=True)
+    tokens.add(_words(ANSWER_TOKENS * answered, vocabulary), labelled=True)
     batch, generator = pad([tokens], [0], 0), torch.Generator().manual_seed(0)
     if not answered:
         del batch["labels"]
@@ -85,7 +85,7 @@ def inputs_for(model: Model, *, answered: bool = False, pixels: bool = False) ->
 
 def question_for(model: Model) -> dict[str, Tensor]:
     """The question of `inputs_for` alone, for a cache that holds the video."""
-    ids = torch.tensor([_words(QUESTION_ROWS, model.config.text_config.vocab_size)])
+    ids = torch.tensor([_words(QUESTION_TOKENS, model.config.text_config.vocab_size)])
     return {"input_ids": ids, "voter_mask": torch.ones_like(ids)}
 
 

@@ -11,9 +11,9 @@ from divid import ops
 from divid.bench.rivals import Sdpa, rivals_for
 from divid.bench.setting import Setting
 from divid.bench.shapes import WITH_BACKWARD, case_for, count_flops, videos_of
-from divid.bench.tables import Row
-from divid.bench.timing import Job, first_run, kernel_clock, peak_bytes, race, undisturbed, wall_clock
 from divid.ops.cases import Case
+from divid.tables import Row
+from divid.timing import Job, first_run, kernel_clock, peak_bytes, race, undisturbed, wall_clock
 
 _VOTING = [shape for shape, videos in videos_of().items() if videos[0].turns[0].voters]
 STEPS = {

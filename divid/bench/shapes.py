@@ -6,7 +6,7 @@ from divid.bench.setting import Setting
 from divid.ops.cases import Case, Turn, Video, make_case, pack
 
 TOP_K, PATCHES = 32, 64
-LEAD_ROWS, TIMESTAMP_ROWS, QUESTION_ROWS, ANSWER_ROWS = 16, 7, 64, 192
+LEAD_TOKENS, TIMESTAMP_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 16, 7, 64, 192
 WITH_BACKWARD = ("train", "ragged")
 
 
@@ -14,7 +14,7 @@ def videos_of(frames: int = 128) -> dict[str, list[Video]]:
     """Each shape, by name."""
 
     def video(frames: int, *turns: Turn) -> Video:
-        return Video(lead=LEAD_ROWS, frames=frames, stamp_rows=TIMESTAMP_ROWS, frame_rows=16, turns=turns)
+        return Video(lead=LEAD_TOKENS, frames=frames, stamp_rows=TIMESTAMP_TOKENS, frame_rows=16, turns=turns)
 
     prompt, step = Turn(text=64, queries=64, voters=64), Turn(text=128, queries=1, voters=0)
     return {

@@ -7,32 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from divid.cli.options import AsJson, Device, Encoder, Frames, Model, Settings, VideoPath, parse_settings
+
 if TYPE_CHECKING:
     from divid.inference.answer import Answer
     from divid.inference.video import Video
 
-VideoPath = Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image, or a folder of frames.")]
-Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-256M.")]
-Frames = Annotated[int | None, typer.Option(min=1, help="How many frames to read; by default the model's number.")]
 Start = Annotated[str | None, typer.Option(help="Look only from here on, in seconds or as 1:05.")]
 End = Annotated[str | None, typer.Option(help="Look only up to here. Times stay those of the whole video.")]
-Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by default a GPU if there is one.")]
 Cache = Annotated[bool, typer.Option(help="Keep the encoded video on disk for the next question.")]
 Focus = Annotated[bool, typer.Option(help="In a long video, show each question the passages that it finds.")]
-Encoder = Annotated[str | None, typer.Option(help="The SigLIP model that indexes; by default SigLIP2-base at 224 px.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result, with its evidence.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the evidence into this .png or .svg file.")]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="What divid.load takes, such as num_keyframes=4. Repeat it."),
-]
-
-
-def parse_settings(given: list[str] | None, option: str = "--set") -> dict[str, str]:
-    """The values of `--set`, still as text. The last one of a name counts."""
-    if malformed := [text for text in given or () if "=" not in text]:
-        raise ValueError(f"{option} {malformed[0]}: write it as name=value, such as selection=debiased")
-    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in given or ())}
 
 
 def _open(

@@ -2,10 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from divid.cli.options import (
+    AsJson,
+    Overrides,
+)
 from divid.storage.files import to_json
 
 if TYPE_CHECKING:
@@ -14,14 +18,13 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert, check and describe training data.")
 
 _File = Annotated[Path, typer.Argument(metavar="FILE", help="A file of samples.")]
-_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result.")]
 
 
 @app.command()
 def tempgcap(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or `paper` or `small` for ours.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as one JSON object.")] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
 ) -> None:
     """Build timestamp-guided captions, or resume building them."""
     from divid.tempgcap.pipeline import read, run
@@ -66,7 +69,7 @@ def check(
     max_length: Annotated[int, typer.Option(min=1, help="The most tokens in a sample, with --model.")] = 8192,
     frames: Annotated[int | None, typer.Option(min=1, help="Frames to decode a video: the model's, or 32.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, max=256, help="Videos to decode at a time.")] = None,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """List every bad row, video, span and id, each with its line."""
     from divid.data.checking import check_samples
@@ -85,7 +88,7 @@ def check(
 
 
 @app.command()
-def stats(file: _File, as_json: _AsJson = False) -> None:
+def stats(file: _File, as_json: AsJson = False) -> None:
     """Count videos, samples, hours and words. No video is opened."""
 
     from divid.data.samples import stream_samples
@@ -106,7 +109,7 @@ def _processor(model: str) -> "DividProcessor":
     return DividProcessor.from_pretrained(model) if is_divid else load_pretrained(model)[1]
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{count:,} {name}" for name, count in value.items())
     return "-" if value is None else f"{value:,.1f}" if isinstance(value, float) else f"{value:,}"

@@ -1,14 +1,14 @@
 """`divid lgmr`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from divid import lgmr
-from divid.cli.ask import Device, VideoPath
+from divid.cli.options import AsJson, Device, Overrides, VideoPath
 from divid.lgmr.synopses import read_paragraphs, read_synopses
+from divid.progress import is_first_rank
 from divid.storage.files import to_json
 
 app = typer.Typer(
@@ -16,20 +16,19 @@ app = typer.Typer(
 )
 
 _Model = Annotated[str, typer.Option(help="The folder that `divid lgmr train` wrote, or a hub id.")]
-_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result.")]
 
 
 @app.command()
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or videos, or synopground.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    as_json: _AsJson = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
 ) -> None:
     """Train a model. The same command resumes a run that was stopped."""
     from divid.lgmr import training
 
     figures = training.train(recipe, overrides or ())
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
 
 
@@ -47,7 +46,7 @@ def evaluate(
         Path | None, typer.Option(help="Draw each synopsis against its true spans, in this folder.")
     ] = None,
     device: Device = None,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a model: R@0.1 to R@0.7 and mIoU, in percent."""
     synopses = read_synopses(file, format, videos)
@@ -66,7 +65,7 @@ def ground(
     model: _Model,
     plot: Annotated[Path | None, typer.Option(help="Draw spans and attention into this .png or .svg file.")] = None,
     device: Device = None,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print one span for each paragraph."""
     from divid.plots.figure import check_figure_path

@@ -7,11 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from divid.cli.ask import Device, Encoder, Model, Settings, parse_settings
+from divid.cli.options import (
+    AsJson,
+    Check,
+    Device,
+    Encoder,
+    Model,
+    Settings,
+    parse_settings,
+)
 
 _SOME_WERE_NOT_SEARCHED = 1
-
-Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
 
 
 def search(
@@ -19,7 +25,7 @@ def search(
     query: Annotated[list[str], typer.Option(help="What to look for. Repeat it for more.")],
     top: Annotated[int | None, typer.Option(min=1, help="The most hits for each query.")] = None,
     min_score: Annotated[float, typer.Option(help="The least score of a hit, from 0 to 1.")] = 0.5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a hit.")] = False,
+    as_json: AsJson = False,
     out: Annotated[Path | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html file.")] = None,
     clips: Annotated[Path | None, typer.Option(help="Also cut each hit to a file in this folder.")] = None,
     every: Annotated[float, typer.Option(help="Seconds between the index's frames.")] = 2.0,

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from divid.data.samples import Sample, id_problems, scan_samples
 from divid.data.tasks import to_messages
-from divid.progress import track
+from divid.progress import progress
 from divid.storage.files import StrPath
 from divid.storage.scratch import Scratch
 from divid.video.read import read_frames
+
+if TYPE_CHECKING:
+    from divid.model.processing.processor import DividProcessor
 
 _FRAMES_WITHOUT_A_MODEL = 32
 _AT_A_TIME = 1024  # samples in memory
@@ -32,14 +35,14 @@ def check_samples(
     path: StrPath,
     root: StrPath | None = None,
     *,
-    processor: Any = None,
+    processor: "DividProcessor | None" = None,
     max_length: int = 8192,
     frames: int | None = None,
     workers: int | None = None,
 ) -> tuple[int, list[Problem]]:
     """The number of well-formed samples in a file, and all its problems in the order of their lines.
 
-    The file is a stream. Each video is read once, as training reads it. Lengths need a `DividProcessor`.
+    The file is a stream. Each video is read once, as training reads it. Lengths need a `processor`.
     """
     problems: list[Problem] = []
 
@@ -47,10 +50,10 @@ def check_samples(
         line, _, cause = str(error).removeprefix(f"{path}:").partition(": ")
         problems.append(Problem(int(line), cause))
 
-    samples, lines, seen = iter(track(scan_samples(path, root, note), "Checking")), Scratch(), Scratch()
+    samples, lines, seen = scan_samples(path, root, note), Scratch(), Scratch()
     read = partial(_read, count=frames or (_FRAMES_WITHOUT_A_MODEL if processor is None else processor.num_frames))
     pool, count = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, 16)), 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), progress("Checking") as advance:
         # The reader gets past a cut or damaged file with a warning. Here that is a finding.
         warnings.filterwarnings("error", category=UserWarning, module=r"divid\.(video|data)\.")
         try:
@@ -64,6 +67,7 @@ def check_samples(
                     causes += _causes(sample, times, duration, fault, processor, max_length)
                     problems += [Problem(sample.line or 0, cause) for cause in causes]
                 count += len(batch)
+                advance(len(batch))
         finally:
             pool.shutdown(cancel_futures=True)
     return count, sorted(problems, key=lambda problem: problem.line)
@@ -81,7 +85,12 @@ def _read(sample: Sample, count: int) -> tuple[list[float] | None, float | None,
 
 
 def _causes(
-    sample: Sample, times: list[float] | None, duration: float | None, fault: str | None, processor: Any, limit: int
+    sample: Sample,
+    times: list[float] | None,
+    duration: float | None,
+    fault: str | None,
+    processor: "DividProcessor | None",
+    limit: int,
 ) -> Iterator[str]:
     yield from sample.span_problems(duration) or sample.span_problems()
     if fault is not None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from filelock import FileLock
@@ -37,5 +36,5 @@ def mapped_table(key: object, schema: pa.Schema, batches: Callable[[], Iterable[
     return pa.Table.from_batches(batches(), schema) if table is None else table
 
 
-def _map(path: Path) -> Any:
+def _map(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()

@@ -107,7 +107,7 @@ def _thirds(spans: Any) -> list[Any]:
     ]
 
 
-def _to_scores(values: Any) -> tuple[float, ...]:
+def _to_scores(values: object) -> tuple[float, ...]:
     if not isinstance(values, list):
         raise ValueError(f"{values!r:.60} is not a list of numbers")
     return tuple(map(_to_score, values))

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 from pydantic_core import to_json
 
 from divid.data.json_files import Row, read_rows
@@ -93,7 +94,7 @@ class SampleTable:
                 yield from ((row, path) for path in paths.split(b"\0") if paths and not os.access(path, os.F_OK))
             first += len(chunk)
 
-    def _column(self, name: str, dtype: Any) -> np.ndarray:
+    def _column(self, name: str, dtype: DTypeLike) -> np.ndarray:
         return np.concatenate([np.frombuffer(part.buffers()[1], dtype, len(part)) for part in self._table[name].chunks])
 
     def _batches(self, on_error: OnError) -> Iterator[pa.RecordBatch]:

@@ -225,7 +225,7 @@ def _to_parts(parts: Iterable[Any]) -> tuple[Part, ...]:
     return made
 
 
-def refuse_index(answer: Any, options: int) -> None:
+def refuse_index(answer: object, options: int) -> None:
     """A number that is not in quotes may be an option's text, or its place counted from 0 or from 1."""
     if isinstance(answer, int | float | Numeral) and to_text(answer) in map(str, range(options + 1)):
         raise ValueError(
@@ -234,7 +234,7 @@ def refuse_index(answer: Any, options: int) -> None:
         )
 
 
-def _to_letter(given: Any, options: list[str]) -> str:
+def _to_letter(given: object, options: list[str]) -> str:
     answer, letters = to_text(given), string.ascii_uppercase[: len(options)]
     refuse_index(given, len(options))
     if len(answer) == 1 and answer in letters:

@@ -5,7 +5,6 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
 Span = tuple[float, float]
 
@@ -19,7 +18,7 @@ class Numeral(str):
     """The spelling of a number that was not in quotes."""
 
 
-def to_seconds(value: Any) -> float:
+def to_seconds(value: object) -> float:
     """A time from a number, a number as text, `1:05` or `1:02:03.5`."""
     if isinstance(value, str) and len(value) < 64:
         text = value.strip().lower()
@@ -43,7 +42,7 @@ def clock_seconds(clock: str) -> float:
     return float(f"{seconds}.{fraction}")
 
 
-def to_spans(value: Any, *, scored: bool = False) -> tuple[Span, ...]:
+def to_spans(value: object, *, scored: bool = False) -> tuple[Span, ...]:
     """Spans from a list of them or from a single one. With `scored`, each in a list may end with a confidence."""
     if isinstance(value, Mapping):
         value = [value]
@@ -54,7 +53,7 @@ def to_spans(value: Any, *, scored: bool = False) -> tuple[Span, ...]:
     return tuple(_to_span(item, scored=scored) for item in value)
 
 
-def _to_span(value: Any, *, scored: bool) -> Span:
+def _to_span(value: object, *, scored: bool) -> Span:
     if isinstance(value, Mapping) and "start" in value and "end" in value:
         value = value["start"], value["end"]
     if not isinstance(value, list | tuple) or not 2 <= len(value) <= 2 + scored:
@@ -62,7 +61,7 @@ def _to_span(value: Any, *, scored: bool) -> Span:
     return to_seconds(value[0]), to_seconds(value[1])
 
 
-def to_text(value: Any) -> str:
+def to_text(value: object) -> str:
     """Text with no white space at its ends. A number is taken as its spelling, and 14.0 as 14."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)

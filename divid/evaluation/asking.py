@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,9 @@ import torch
 from divid.data.samples import Sample
 from divid.data.tasks import recast, to_messages
 from divid.evaluation.candidate import seeded
-from divid.evaluation.cgbench import CGBenchPrompts
-from divid.evaluation.groups import Group, system_message
+from divid.evaluation.groups import Group, system_message, unless_unreadable
+from divid.evaluation.official_prompts import CGBenchPrompts, Wording
 from divid.evaluation.results import Result, VideoResults
-from divid.evaluation.wordings import Wording
 from divid.inference.answer import Answer
 from divid.inference.encoded.encoding import check_fits
 from divid.inference.model import VideoModel
@@ -38,15 +37,14 @@ class Asker:
     batch_size: int
     official: CGBenchPrompts | Wording | None = None  # In place of the model's own prompts.
 
-    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, Future[Clip | None]]]:
-        """Each group with its frames. While the caller works on one, a thread decodes the next."""
+    def run(self, groups: Sequence[Group]) -> Iterator[VideoResults | str]:
+        """Each group's results, or why its video cannot be read. While one is answered, a thread decodes the next."""
         with ThreadPoolExecutor(1, "divid-decoder") as thread:
-            clips = (thread.submit(self._decode, group.first) for group in groups)
-            upcoming = next(clips, None)
-            for group in groups:
-                assert upcoming is not None
-                current, upcoming = upcoming, next(clips, None)
-                yield group, current
+            decoding = [thread.submit(self._decode, group.first) for group in groups[:1]]
+            for index, group in enumerate(groups):
+                decoding += [thread.submit(self._decode, after.first) for after in groups[index + 1 : index + 2]]
+                clip = unless_unreadable(group, decoding.pop(0).result)
+                yield clip if isinstance(clip, str) else self.answer(group, clip)
 
     def answer(self, group: Group, clip: Clip | None) -> VideoResults:
         """Answer every question of the group."""

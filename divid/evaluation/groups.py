@@ -2,14 +2,18 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from divid.data.datasets.video_folder import VideoFolder
 from divid.data.samples import Sample
+from divid.hub.errors import ModelError
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath
+
+T = TypeVar("T")
 
 _STAMP_BYTES = 1 << 16
 
@@ -83,6 +87,16 @@ def find_videos(
         raise FileNotFoundError(_listed("no video was found; is --videos the right folder?", missing, most=10))
     report_lost(missing, len(groups), "are missing", skip=skip_missing)
     return found
+
+
+def unless_unreadable(group: Group, read: Callable[[], T]) -> T | str:
+    """What `read` gives, or why the group's video cannot be read: one bad file must not stop a night's run."""
+    try:
+        return read()
+    except ModelError:
+        raise
+    except (ValueError, OSError) as error:
+        return f"{group.first.where}: {error}"
 
 
 def report_lost(problems: Sequence[str], total: int, cause: str, *, skip: bool) -> None:

@@ -8,13 +8,16 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from divid.data.values import final_parts
 from divid.extras import require
 from divid.progress import track
 from divid.storage.disk_cache import DiskCache, cache_home, digest
+
+if TYPE_CHECKING:
+    from openai import OpenAI
 
 PROMPT = """\
 You grade answers to questions about a video. An answer is right if it means the same as the reference, in any words.
@@ -127,7 +130,7 @@ class Judge:
 class _Session:
     """The requests of one run, and what they have learnt of the endpoint. Its threads share it."""
 
-    def __init__(self, judge: Judge, client: Any) -> None:
+    def __init__(self, judge: Judge, client: "OpenAI") -> None:
         self._judge, self._client = judge, client
         self.refused: set[str] = set()  # Parameters that the model does not take.
         self.stopped = threading.Event()
@@ -154,9 +157,9 @@ class _Session:
                     raise
                 self.refused |= blamed
 
-    def _complete(self, question: str, options: dict[str, int]) -> str:
-        messages = [{"role": "user", "content": question}]
-        completion = self._client.chat.completions.create(model=self._judge.model, messages=messages, **options)
+    def _complete(self, question: str, options: dict[str, Any]) -> str:
+        create = self._client.chat.completions.create
+        completion = create(model=self._judge.model, messages=[{"role": "user", "content": question}], **options)
         if not getattr(completion, "choices", None):
             raise ConnectionError(f"{self._judge.url}: did not answer with a chat completion; does the URL lack /v1?")
         choice = completion.choices[0]

@@ -20,7 +20,7 @@ class Ranks:
 
     index: int = 0
     count: int = 1
-    group: Any = None
+    group: dist.ProcessGroup | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, once all have given theirs."""

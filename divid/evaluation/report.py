@@ -8,6 +8,7 @@ import numpy as np
 
 from divid.evaluation.benchmark import Benchmark
 from divid.evaluation.metrics import Values
+from divid.tables import aligned
 
 _VERSION = 1
 _RESAMPLES = 1000
@@ -53,8 +54,7 @@ class Report:
             ]
         rows += [row(label, values) for label, values in (beside or {}).items()]
         rows += [row(f"{kind} ({values['questions']:,})", values) for kind, values in self.by_type.items()]
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
+        return aligned(rows)
 
 
 def summarise(benchmark: Benchmark, values: Mapping[str, Values], counts: dict[str, int], judge: str | None) -> Report:

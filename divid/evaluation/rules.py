@@ -8,7 +8,7 @@ import numpy as np
 
 from divid.data.predictions import Prediction
 from divid.data.samples import Sample
-from divid.evaluation.choices import cgbench_letters, mvbench_letters, videomme_letters
+from divid.evaluation.answers import cgbench_letters, mvbench_letters, videomme_letters
 from divid.evaluation.highlights import ranking_metrics
 from divid.evaluation.metrics import Spans, Values, best_iou, set_iou
 

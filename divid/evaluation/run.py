@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,24 +17,23 @@ from divid.data.datasets.questions import RIGHT_LETTER
 from divid.data.predictions import read_predictions, write_predictions
 from divid.evaluation.analysis import Case, analyse
 from divid.evaluation.benchmark import OWN_FORMAT, Benchmark
-from divid.evaluation.cgbench import CGBenchPrompts
 from divid.evaluation.groups import Group, find_videos, group_by_video, report_lost
 from divid.evaluation.highlights import with_scores
 from divid.evaluation.judge import Judge
+from divid.evaluation.official_prompts import CGBenchPrompts, MVBenchWording, VideoMMEWording, Wording
 from divid.evaluation.report import Report
 from divid.evaluation.results import OutputFolder
 from divid.evaluation.scoring import check_judge, score
-from divid.evaluation.wordings import MVBenchWording, VideoMMEWording, Wording
 from divid.extras import require
-from divid.hub.errors import ModelError
 from divid.progress import track
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath, remove, write_json
 
 if TYPE_CHECKING:
+    from divid.evaluation.asking import Asker
+    from divid.evaluation.searching import SearchAsker
     from divid.inference.model import VideoModel
 
-_LOG_EVERY_S = 60
 _OFFICIAL = "official_prompts"  # Their key in a run's settings.
 
 
@@ -130,7 +128,7 @@ def evaluate(
             return to_do
 
         share = [found[index] for index in ranks.from_first(begin)[ranks.index :: ranks.count]]
-        own_problems = _run_share(asker, share, folder, ranks.index)
+        own_problems = _run_share(asker, share, folder)
         unreadable = sorted(problem for problems in ranks.gather(own_problems) for problem in problems)
 
         def finish() -> Report:
@@ -224,21 +222,14 @@ def _origin(benchmark: Benchmark, model: "StrPath | VideoModel | None", videos: 
     }
 
 
-def _run_share(asker: Any, share: Sequence[Group], folder: OutputFolder, rank: int) -> list[str]:
-    """Answer this rank's videos. Returns why some could not be read: one bad file must not stop a night's run."""
-    problems, logged = [], time.monotonic()
-    for done, (group, decoding) in enumerate(track(asker.decode_ahead(share), "Evaluating", len(share)), 1):
-        try:
-            clip = decoding.result()
-        except ModelError:
-            raise
-        except (ValueError, OSError) as error:
-            problems.append(f"{group.first.where}: {error}")
-            continue
-        folder.write(group, asker.answer(group, clip))
-        if not sys.stderr.isatty() and time.monotonic() - logged > _LOG_EVERY_S:  # A job's log shows no bar.
-            _say(f"rank {rank}: {done:,} of {len(share):,} videos")
-            logged = time.monotonic()
+def _run_share(asker: "Asker | SearchAsker", share: Sequence[Group], folder: OutputFolder) -> list[str]:
+    """Answer this rank's videos. Returns why some could not be read."""
+    problems = []
+    for results, group in zip(track(asker.run(share), "Evaluating", len(share)), share, strict=True):
+        if isinstance(results, str):
+            problems.append(results)
+        else:
+            folder.write(group, results)
     return problems
 
 

@@ -12,9 +12,8 @@ from divid.data.prompts import Prompts
 from divid.data.samples import Sample, refuse_index
 from divid.data.spans import parse_spans
 from divid.data.tasks import to_messages
-from divid.evaluation.answers import normalise, parse_answer
+from divid.evaluation.answers import normalise, parse_answer, parse_choice
 from divid.evaluation.benchmark import Benchmark, whole_of
-from divid.evaluation.choices import parse_choice
 from divid.evaluation.judge import Case, Judge, read_verdict
 from divid.evaluation.metrics import Values, best_iop
 from divid.evaluation.report import Report, summarise

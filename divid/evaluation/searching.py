@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import SimpleNamespace
 
 from divid.data.prompts import Prompts
-from divid.evaluation.groups import Group
+from divid.evaluation.groups import Group, unless_unreadable
 from divid.evaluation.results import Result, VideoResults
 from divid.searching.searcher import Searcher
 from divid.video.read import stream_frames
@@ -17,12 +16,9 @@ class SearchAsker:
     def __init__(self, searcher: Searcher) -> None:
         self._searcher = searcher
 
-    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, SimpleNamespace]]:
-        """The index decodes as it goes, so the whole search stands where a video may prove unreadable."""
-        return ((group, SimpleNamespace(result=partial(self._search, group))) for group in groups)
-
-    def answer(self, group: Group, results: VideoResults) -> VideoResults:
-        return results
+    def run(self, groups: Sequence[Group]) -> Iterator[VideoResults | str]:
+        """Each group's results, or why its video cannot be read."""
+        return (unless_unreadable(group, partial(self._search, group)) for group in groups)
 
     def _search(self, group: Group) -> VideoResults:
         first, queries = group.first, [str(sample.query) for sample in group.samples]

@@ -14,7 +14,7 @@ from divid.lgmr.config import LGMRConfig
 _STORY_LENGTH = 100.0
 
 
-class Rows(NamedTuple):
+class Sequences(NamedTuple):
     """A padded batch of sequences."""
 
     states: Tensor  # [batch, length, hidden]
@@ -64,12 +64,12 @@ class Attention(nn.Module):
         self.v_proj, self.o_proj = nn.Linear(hidden, hidden), ZeroLinear(hidden, hidden)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: Sequences) -> Tensor:
         """The rows after attending to each other."""
         normed = rows._replace(states=self.norm(rows.states))
         return rows.states + self._mix(*self._project(normed, normed), rows.mask)
 
-    def _project(self, rows: Rows, memory: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, rows: Sequences, memory: Sequences) -> tuple[Tensor, Tensor, Tensor]:
         q = self.q_proj(rows.states + rows.positions)
         k = self.k_proj(memory.states + memory.positions)
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (q, k, self.v_proj(memory.states)))
@@ -84,11 +84,11 @@ class Attention(nn.Module):
 class CrossAttention(Attention):
     """A residual block that attends to another sequence, which is normalised already, and says where it looked."""
 
-    def forward(self, rows: Rows, memory: Rows, watched: int) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """The new rows, and the log of the first `watched` rows' mean weights over heads: [batch, watched, keys]."""
+    def forward(self, rows: Sequences, memory: Sequences, reported: int) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The new rows, and the log of the first `reported` rows' mean weights over heads: [batch, reported, keys]."""
         assert memory.mask is not None
         q, k, v = self._project(rows._replace(states=self.norm(rows.states)), memory)
-        scores = (q[:, :, :watched] @ k.mT).float() / math.sqrt(q.shape[-1])
+        scores = (q[:, :, :reported] @ k.mT).float() / math.sqrt(q.shape[-1])
         log_weights = hide(scores, memory.mask[:, None, None]).log_softmax(-1).logsumexp(1) - math.log(self.heads)
         return rows.states + self._mix(q, k, v, memory.mask), log_weights
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from divid.lgmr.blocks import Attention, CrossAttention, FeedForward, Rows, ZeroLinear, index_positions
+from divid.lgmr.blocks import Attention, CrossAttention, FeedForward, Sequences, ZeroLinear, index_positions
 from divid.lgmr.config import LGMRConfig
 
 
@@ -29,9 +29,9 @@ class SubparagraphExtractor(nn.Module):
         whole = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
         queries = self.queries(torch.arange(self.queries.num_embeddings, device=text.device))[None]
         positions = index_positions(queries)
-        queries = self.among(Rows(queries, positions)).expand(len(text), -1, -1)
+        queries = self.among(Sequences(queries, positions)).expand(len(text), -1, -1)
         parts, log_weights = self.to_tokens(
-            Rows(queries, positions), Rows(tokens, index_positions(tokens), mask), watched=queries.shape[1]
+            Sequences(queries, positions), Sequences(tokens, index_positions(tokens), mask), reported=queries.shape[1]
         )
         return torch.cat([whole[:, None], self.ffn(parts)], dim=1), log_weights
 
@@ -44,16 +44,16 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.within, self.across = Attention(config), Attention(config)
         self.to_video, self.ffn = CrossAttention(config), FeedForward(config)
 
-    def forward(self, text: Tensor, positions: Tensor, mask: Tensor, video: Rows) -> tuple[Tensor, Tensor]:
+    def forward(self, text: Tensor, positions: Tensor, mask: Tensor, video: Sequences) -> tuple[Tensor, Tensor]:
         """Refine `text`, [batch, paragraphs, 1 + subparagraphs, hidden], given its paragraphs' positions and mask.
 
         Also returns the log of the paragraphs' attention to the video: [batch, paragraphs, steps].
         """
         _, paragraphs, parts, _ = text.shape
-        text = self.within(Rows(text.flatten(0, 1), index_positions(text))).view_as(text)
-        wholes = self.across(Rows(text[:, :, 0], positions, mask))
+        text = self.within(Sequences(text.flatten(0, 1), index_positions(text))).view_as(text)
+        wholes = self.across(Sequences(text[:, :, 0], positions, mask))
         rows = torch.cat([wholes, text[:, :, 1:].transpose(1, 2).flatten(1, 2)], dim=1)
-        rows, log_weights = self.to_video(Rows(rows, positions.repeat(1, parts, 1)), video, watched=paragraphs)
+        rows, log_weights = self.to_video(Sequences(rows, positions.repeat(1, parts, 1)), video, reported=paragraphs)
         return self.ffn(rows).unflatten(1, (parts, paragraphs)).transpose(1, 2).contiguous(), log_weights
 
 

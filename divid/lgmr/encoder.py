@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from divid.lgmr.blocks import Attention, FeedForward, Rows, hide, index_positions, story_positions
+from divid.lgmr.blocks import Attention, FeedForward, Sequences, hide, index_positions, story_positions
 from divid.lgmr.config import LGMRConfig
 
 
@@ -18,7 +18,7 @@ class LocalAttention(nn.Module):
 
     def forward(self, steps: Tensor, mask: Tensor) -> Tensor:
         """`steps` is [batch, windows, window, hidden], and `mask` [batch, windows, window]."""
-        return self.attention(Rows(steps.flatten(0, 1), index_positions(steps), mask.flatten(0, 1))).view_as(steps)
+        return self.attention(Sequences(steps.flatten(0, 1), index_positions(steps), mask.flatten(0, 1))).view_as(steps)
 
 
 class GlobalAttention(nn.Module):
@@ -36,7 +36,7 @@ class GlobalAttention(nn.Module):
         pooled = (weights * steps).sum(2)
         sizes = mask.sum(2)
         shares = (sizes.cumsum(1) - sizes / 2) / sizes.sum(1, keepdim=True)
-        news = self.attention(Rows(pooled, story_positions(shares, steps), sizes > 0)) - pooled
+        news = self.attention(Sequences(pooled, story_positions(shares, steps), sizes > 0)) - pooled
         return steps + news[:, :, None]
 
 

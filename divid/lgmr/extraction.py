@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,18 +32,16 @@ class Extractor:
 
     def __init__(self, encoder: ImageEncoder | TextEncoder, cache: StrPath | None) -> None:
         self.encoder: Any = encoder
-        self._identities = [digest(*checkpoint_id(encoder.name))]
-        if not Path(encoder.name).is_dir():  # Release 0.1 could leave out the hub's commit.
-            self._identities.append(digest(encoder.name, None))
+        self._identity = digest(*checkpoint_id(encoder.name))
         self._cache = DiskCache(cache_home() / "lgmr" if cache is None else cache)
 
     def _cached(self, key: tuple[object, ...], compute: Callable[[], Tensor]) -> Tensor:
-        for identity in self._identities:
-            if stored := self._cache.get(digest(_VERSION, identity, *key), load_file):
-                return stored["features"]
+        name = digest(_VERSION, self._identity, *key)
+        if stored := self._cache.get(name, load_file):
+            return stored["features"]
         with torch.no_grad(), torch.autocast(self.encoder.device.type, enabled=False):
             features = compute().cpu().contiguous()
-        self._cache.put(digest(_VERSION, self._identities[0], *key), partial(save_file, {"features": features}))
+        self._cache.put(name, partial(save_file, {"features": features}))
         return features
 
 
@@ -64,11 +61,11 @@ class VideoExtractor(Extractor):
                 f"{end - start:,.0f} s make {steps:,} steps; the limit is {MAX_STEPS:,}, so split the video"
             )
         moments = start + (np.arange(steps) + 0.5) * (end - start) / steps
-        features = self._cached((content, start, end, steps), lambda: self._watch(source, moments))
+        features = self._cached((content, start, end, steps), lambda: self._encode_frames(source, moments))
         return checked(features, width, "step", self.encoder.name)
 
-    def _watch(self, source: Source, moments: np.ndarray) -> Tensor:
-        parts = track(np.array_split(moments, math.ceil(len(moments) / _FRAMES_A_READ)), "Watching")
+    def _encode_frames(self, source: Source, moments: np.ndarray) -> Tensor:
+        parts = track(np.array_split(moments, math.ceil(len(moments) / _FRAMES_A_READ)), "Encoding frames")
         clips = (read_at(source, part, size=self.encoder.size) for part in parts)
         return torch.cat([self.encoder.features(clip.frames) for clip in clips])
 

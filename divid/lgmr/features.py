@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ class Example:
         return [replace(self, texts=(text,), spans=self.spans[i : i + 1]) for i, text in enumerate(self.texts)]
 
 
-def checked(array: Any, width: int | None, unit: str, name: str) -> Tensor:
+def checked(array: object, width: int | None, unit: str, name: str) -> Tensor:
     """Features as float32 [length, width]. `unit` is "step" or "token"; `name` begins each message."""
     limit = {"step": MAX_STEPS, "token": MAX_TOKENS}[unit]
     if isinstance(array, Tensor):

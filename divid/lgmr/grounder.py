@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
@@ -94,7 +93,7 @@ class Grounder:
             )
         return name
 
-    def _texts(self, paragraphs: Sequence[Any]) -> tuple[Text, ...]:
+    def _texts(self, paragraphs: Sequence[Array | str]) -> tuple[Text, ...]:
         if isinstance(paragraphs, str):
             raise TypeError("paragraphs is one string; give a list with one entry a paragraph")
         check_paragraph_count(len(paragraphs), "paragraphs")

@@ -8,11 +8,10 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput
 
-from divid.lgmr.blocks import Rows, ZeroLinear, middles, story_positions
+from divid.lgmr.blocks import Sequences, ZeroLinear, hide, middles, story_positions
 from divid.lgmr.config import LGMRConfig
 from divid.lgmr.decoder import DecoderLayer, SpanPredictor, SubparagraphExtractor
 from divid.lgmr.encoder import Encoder
-from divid.lgmr.losses import attention_loss, localization_loss
 
 _SHORTEST_SHARE = 1e-6  # Well over float32's step near 1, so that a span's end stays after its start.
 
@@ -81,7 +80,7 @@ class LGMR(PreTrainedModel):
         """
         paragraph_mask, step_middles = text_mask.any(-1), middles(video_mask)
         steps = self.encoder(video.to(self.dtype), video_mask)
-        memory = Rows(steps, story_positions(step_middles, steps), video_mask)
+        memory = Sequences(steps, story_positions(step_middles, steps), video_mask)
         rows, to_tokens = self.extractor(text.flatten(0, 1).to(self.dtype), text_mask.flatten(0, 1))
         rows, positions = rows.unflatten(0, text.shape[:2]), story_positions(middles(paragraph_mask), steps)
 
@@ -119,3 +118,29 @@ def _inside_video(spans: Tensor) -> Tensor:
     """Clipped only for output: in the loss, a span that has left the video still needs a gradient to bring it back."""
     start = spans[..., 0].clamp(0, 1 - _SHORTEST_SHARE)
     return torch.stack([start, torch.maximum(spans[..., 1], start + _SHORTEST_SHARE).clamp(max=1)], dim=-1)
+
+
+def localization_loss(predicted: Tensor, true: Tensor) -> Tensor:
+    """L1 plus one minus the generalised IoU, against the true span that suits the prediction best.
+
+    Spans are [..., 2], as shares of the video; a paragraph's true ones are [..., spans, 2].
+    """
+    start, end = predicted[..., None, :].unbind(-1)
+    true_start, true_end = true.unbind(-1)
+    shared = (torch.minimum(end, true_end) - torch.maximum(start, true_start)).clamp(min=0)
+    union = (end - start) + (true_end - true_start) - shared
+    hull = torch.maximum(end, true_end) - torch.minimum(start, true_start)
+    giou = shared / union - (hull - union) / hull
+    return ((start - true_start).abs() + (end - true_end).abs() + 1 - giou).amin(-1)
+
+
+def attention_loss(log_weights: Tensor, true: Tensor, steps: Tensor) -> Tensor:
+    """Minus the log of the attention mass inside the true spans.
+
+    `log_weights` is [batch, paragraphs, padded steps], and `steps` counts each video's. A step on a span's edge counts
+    by the part of it that is inside, and a step that holds a whole span counts in full.
+    """
+    start, end = (true * steps[:, None, None, None])[..., None, :].unbind(-1)
+    left = torch.arange(log_weights.shape[-1], device=true.device)
+    inside = ((torch.minimum(end, left + 1) - torch.maximum(start, left)) / (end - start).clamp(1e-9, 1)).amax(-2)
+    return -hide(log_weights + inside.clamp(min=1e-9).log(), inside > 0).logsumexp(-1)

@@ -19,6 +19,7 @@ from divid.data.values import Span, choose, to_seconds, to_spans, to_text
 from divid.progress import track
 from divid.storage.files import StrPath
 from divid.video.read import probe
+from divid.video.types import Source
 
 FORMATS = ("samples", "synopground", "activitynet_captions")
 MAX_PARAGRAPHS = 256
@@ -41,7 +42,7 @@ class Synopsis:
     """The paragraphs of one video, or of its window from `start` to `end`. `name` is the stem of its feature files."""
 
     name: str
-    source: Any
+    source: Source
     paragraphs: tuple[Paragraph, ...]
     duration: float | None = None
     start: float = 0.0
@@ -140,9 +141,11 @@ def _by_video(samples: Iterable[Sample], folder: VideoFolder | None) -> Iterator
         groups.setdefault(sample.video_key, []).append(sample)
     for group in groups.values():
         first = group[0]
+        source = (first if folder is None else folder.locate(first)).source
+        assert source is not None
         yield Synopsis(
             name=Path(first.video).stem if isinstance(first.video, str) else first.id,
-            source=(first if folder is None else folder.locate(first)).source,
+            source=source,
             paragraphs=tuple(Paragraph(s.id, s.query or s.caption, s.spans, s.where) for s in group),
             duration=_one_duration(group),
             start=first.start or 0.0,

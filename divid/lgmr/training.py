@@ -21,11 +21,11 @@ from divid.lgmr.modeling import LGMR
 from divid.lgmr.synopses import Synopsis, read_synopses, with_durations, without_empty_spans
 from divid.progress import track
 from divid.recipes.reading import read_recipe
-from divid.recipes.schema import Recipe, Section, as_list
+from divid.recipes.schema import Section, as_list
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
-from divid.training.settings import TrainSettings
+from divid.training.settings import TrainingRecipe, TrainSettings
 
 _CONFIG_FIELDS: dict[str, Any] = {
     name: (kind, getattr(LGMRConfig, name))
@@ -68,10 +68,9 @@ class LGMRTrainSettings(TrainSettings):
     weight_decay: NonNegativeFloat = 1e-4
 
 
-class LGMRRecipe(Recipe):
+class LGMRRecipe(TrainingRecipe):
     """A whole run."""
 
-    output: str
     data: DataSettings
     model: ModelSettings = ModelSettings()
     train: LGMRTrainSettings = LGMRTrainSettings()

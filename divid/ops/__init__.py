@@ -1,4 +1,4 @@
-"""The three operators that text rows run in every decoder layer, and the layout that they share."""
+"""The three operators that text tokens run in every decoder layer, and the layout that they share."""
 
 from divid.ops.layout import Layout, Segment
 from divid.ops.operators import dual_attention, frame_scores, select_keyframes

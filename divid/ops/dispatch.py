@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 _LIBRARY = torch.library.Library("divid", "DEF")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 # Each is true while something follows the calls that pass through the dispatcher.
-_WATCHERS = (
+_OBSERVERS = (
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
     torch._C._are_functorch_transforms_active,
@@ -65,7 +65,7 @@ def define(
     tensors = sum(str(argument.type) in ("Tensor", "Optional[Tensor]") for argument in operator._schema.arguments)
 
     def call(*args: Any) -> Any:
-        return operator(*args) if is_compiling() or _is_watched(args[:tensors]) else direct(*args)
+        return operator(*args) if is_compiling() or _is_observed(args[:tensors]) else direct(*args)
 
     return call
 
@@ -81,8 +81,8 @@ def refuse_gradients(operator: str, *tensors: Tensor | None) -> None:
         raise RuntimeError(f"{operator} is for inference and has no derivative; call it under torch.no_grad()")
 
 
-def _is_watched(tensors: tuple[Tensor | None, ...]) -> bool:
-    for watcher in _WATCHERS:
-        if watcher():
+def _is_observed(tensors: tuple[Tensor | None, ...]) -> bool:
+    for observer in _OBSERVERS:
+        if observer():
             return True
     return not _PLAIN.issuperset(map(type, tensors)) or needs_gradient(*tensors) or in_forward_mode()

@@ -1,7 +1,7 @@
 """Which rows each sequence attends to: `Segment` says it, and `Layout` checks and plans it once."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -164,3 +164,17 @@ def check_count(name: str, value: int, least: int, most: int) -> None:
         raise TypeError(f"{name} must be an int, not {value!r}")
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
+
+
+def overwrite(layout: Layout, segments: Sequence[Segment]) -> None:
+    """Put other segments into a captured graph's layout, in place. Its bounds stay, and so does every launch.
+
+    Only the native back ends read the table alone, and the caller sees to it that its tensors have these rows.
+    """
+    other = Layout(segments)
+    if other._bounds[:2] != layout._bounds[:2] or any(
+        a > b for a, b in zip(other._bounds, layout._bounds, strict=True)
+    ):
+        raise ValueError(f"segments with the bounds {other._bounds} do not fit a layout with {layout._bounds}")
+    layout._initial, layout._steps[0] = other._initial, 0
+    layout._table.copy_(other._table, non_blocking=True)

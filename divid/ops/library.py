@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from divid.ops import flops as _flops
+from divid.ops import flops
 from divid.ops.backends import kernels_for
 from divid.ops.dispatch import define
 from divid.ops.native import branches, like
@@ -34,7 +34,7 @@ frame_scores = define(
     f"(Tensor q, Tensor k, Tensor frame_of_row, {_LAYOUT}, float scale) -> Tensor",
     _frame_scores,
     _frame_scores_fake,
-    flops=_flops.frame_scores,
+    flops=flops.frame_scores,
 )
 
 
@@ -126,7 +126,7 @@ dual_attention = define(
     _dual_attention_fake,
     backward=_attention_grads,
     save=_save_attention,
-    flops=_flops.dual_attention,
+    flops=flops.dual_attention,
     direct=_attend,
 )
 dual_attention_backward = define(
@@ -136,5 +136,5 @@ dual_attention_backward = define(
     _dual_attention_backward,
     _dual_attention_backward_fake,
     backward=_refuse_second_derivative,
-    flops=_flops.dual_attention_backward,
+    flops=flops.dual_attention_backward,
 )

@@ -6,8 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-from divid.ops import library as _library
-from divid.ops import reference as _reference
+from divid.ops import library, reference
 from divid.ops.backends import runs_natively
 from divid.ops.checks import check_float, check_heads, check_rows, check_shape, check_tensors, checked_scale
 from divid.ops.dispatch import needs_gradient
@@ -46,8 +45,8 @@ def frame_scores(
     head_dim = operator.index(q.shape[2])
     scale = checked_scale(name, scale, head_dim)
     if runs_natively(name, backend, q.device, q.dtype, head_dim):
-        return _library.frame_scores(q, k, frame_of_row, layout._table, layout._bounds, scale)
-    return _reference.frame_scores(q, k, frame_of_row, layout, scale)
+        return library.frame_scores(q, k, frame_of_row, layout._table, layout._bounds, scale)
+    return reference.frame_scores(q, k, frame_of_row, layout, scale)
 
 
 def select_keyframes(
@@ -81,9 +80,9 @@ def select_keyframes(
     dtype = scores.dtype if scores.dtype == torch.float64 else features.dtype
     if runs_natively(name, backend, features.device, dtype, None):
         selected = sum([min(top_k, frames) for frames in layout._frame_counts])
-        keyframes, indices = _library.select_keyframes(scores, features, layout._table, layout._bounds, top_k, selected)
+        keyframes, indices = library.select_keyframes(scores, features, layout._table, layout._bounds, top_k, selected)
         return indices, keyframes
-    return _reference.select_keyframes(scores, features, layout, top_k)
+    return reference.select_keyframes(scores, features, layout, top_k)
 
 
 def dual_attention(
@@ -130,8 +129,8 @@ def dual_attention(
     tensors = (q, k, v, key_k, key_v, router_logits)
     if runs_natively(name, backend, q.device, q.dtype, head_dim):
         for_backward = needs_gradient(*tensors)
-        return _library.dual_attention(*tensors, layout._table, layout._bounds, scale, for_backward)[0]
-    return _reference.dual_attention(*tensors, layout, scale)
+        return library.dual_attention(*tensors, layout._table, layout._bounds, scale, for_backward)[0]
+    return reference.dual_attention(*tensors, layout, scale)
 
 
 def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ def draw_router_words(temporal: Words, spatial: Words, path: StrPath) -> None:
     columns, rows = math.ceil(len(spatial) / _WORDS_A_COLUMN), min(len(spatial), _WORDS_A_COLUMN)
     with figure(path, max(5.5, 3 * columns), 2 * (0.9 + 0.16 * rows)) as whole:
         branches = ("temporal", temporal, TEMPORAL), ("spatial", spatial, SPATIAL)
-        for panel, (name, words, colour) in zip(whole.subfigures(2), branches, strict=True):
+        for panel, (name, words, colour) in zip(whole.subfigures(2, squeeze=False)[:, 0], branches, strict=True):
             panel.suptitle(f"Words sent most to the {name} branch (uses in brackets)")
             panel.supxlabel(f"{name} weight, averaged over layers", fontsize=9)
             for column, axes in enumerate(panel.subplots(1, columns, sharex=True, squeeze=False)[0]):

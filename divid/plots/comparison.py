@@ -34,7 +34,7 @@ def draw_comparison(rows: Sequence[Mapping[str, Any]], path: StrPath) -> None:
                 (x, *wide), (y, *high), family = row["wait_s"], row[name], row["method"].partition(",")[0]
                 axes.plot(wide, [y, y], [x, x], high, color=_COLOURS[family], linewidth=1, alpha=0.45)
                 axes.plot(x, y, next(markers[family]), color=_COLOURS[family], label=row["method"], zorder=3)
-            axes.set(xscale="log", xlabel="the whole wait (s)", ylabel="%", title=title)
+            axes.set(xscale="log", xlabel="end-to-end latency (s)", ylabel="%", title=title)
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
             axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
             axes.grid(alpha=0.2)

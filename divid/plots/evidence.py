@@ -12,6 +12,8 @@ from divid.plots.figure import FAINT, PREDICTED, SPATIAL, TEMPORAL, TRUE, figure
 from divid.storage.files import StrPath
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from divid.inference.answer import Answer
     from divid.inference.video import Video
 
@@ -69,14 +71,14 @@ def _lines(text: str, most: int) -> str:
     return "\n".join(lines[:most]) + " ..." * (len(lines) > most)
 
 
-def _filmstrip(axes: Any, thumbnails: np.ndarray, times: Sequence[float], window: tuple[float, float]) -> None:
+def _filmstrip(axes: "Axes", thumbnails: np.ndarray, times: Sequence[float], window: tuple[float, float]) -> None:
     for start, end in pairwise(np.linspace(*window, min(_STRIP_FRAMES, len(thumbnails)) + 1)):
         nearest = np.abs(np.asarray(times) - (start + end) / 2).argmin()
         axes.imshow(thumbnails[nearest], extent=(start, end, 0, 1), aspect="auto")
     axes.set(xticks=[], yticks=[])
 
 
-def _scores(axes: Any, answer: "Answer", edges: Sequence[float]) -> None:
+def _scores(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
     if answer.scores:
         low, high = min(answer.scores), max(answer.scores)
         floor = low - 0.05 * (high - low) if answer.source == "scores" else 0
@@ -85,7 +87,7 @@ def _scores(axes: Any, answer: "Answer", edges: Sequence[float]) -> None:
     axes.tick_params(labelbottom=False)
 
 
-def _keyframes(axes: Any, answer: "Answer", edges: Sequence[float]) -> None:
+def _keyframes(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
     from matplotlib.colors import ListedColormap
     from matplotlib.ticker import MaxNLocator
 
@@ -97,11 +99,11 @@ def _keyframes(axes: Any, answer: "Answer", edges: Sequence[float]) -> None:
     axes.set(ylabel="keyframes by layer", xlabel="seconds")
 
 
-def _gates(axes: Any, answer: "Answer") -> None:
+def _gates(axes: "Axes", answer: "Answer") -> None:
     words = answer.gates[:_MOST_WORDS]
     axes.bar(range(len(words)), [gate for _, gate in words], color=SPATIAL)
     crowded = sum(cell_len(word) + 2 for word, _ in words) > 90
-    slant = {"rotation": 45, "ha": "right"} if crowded else {}
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if crowded else {}
     axes.set_xticks(range(len(words)), [word[:16] for word, _ in words], **slant)
     axes.set(ylabel="spatial gate", ylim=(0, 1))
     if len(words) < len(answer.gates):

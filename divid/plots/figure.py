@@ -4,10 +4,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from divid.extras import require
 from divid.storage.files import StrPath, atomic_file
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TEMPORAL = "#2b6cb0"
 SPATIAL = "#dd6b20"
@@ -33,7 +36,7 @@ def check_figure_path(path: StrPath) -> None:
 
 
 @contextmanager
-def figure(path: StrPath, width_in: float, height_in: float) -> Iterator[Any]:
+def figure(path: StrPath, width_in: float, height_in: float) -> Iterator["Figure"]:
     """Yield a matplotlib figure with constrained layout, and save it atomically. No window or pyplot state is made."""
     check_figure_path(path)
     import matplotlib

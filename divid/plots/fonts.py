@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from matplotlib import font_manager, rcParams
+from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 
-def add_fonts(drawn: Any, path: Path) -> None:
+def add_fonts(drawn: Figure, path: Path) -> None:
     """Let the figure's texts fall back on installed fonts that have their letters. Warn of those that none has."""
     texts = drawn.findobj(Text)
     usual = FT2Font(font_manager.findfont(font_manager.FontProperties()))

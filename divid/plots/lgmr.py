@@ -10,6 +10,8 @@ from divid.plots.figure import PREDICTED, TEMPORAL, TRUE, figure
 from divid.storage.files import StrPath
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from divid.lgmr.grounder import Grounding
 
 Spans = Sequence[Sequence[float]]
@@ -26,7 +28,7 @@ def plot_synopsis(grounding: "Grounding", path: StrPath, *, true_spans: Sequence
     panels = min(count, _MOST_WORD_PANELS)
     heights = 1.4 + 0.6 * count, 0.4 + 1.6 * panels
     with figure(path, 11, sum(heights)) as whole:
-        in_time, in_text = whole.subfigures(2, height_ratios=heights)
+        in_time, in_text = whole.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
         spans, attention = in_time.subplots(2, sharex=True, sharey=True)
         _spans(spans, grounding, true_spans)
         _attention_over_time(attention, grounding)
@@ -37,7 +39,7 @@ def plot_synopsis(grounding: "Grounding", path: StrPath, *, true_spans: Sequence
             axes.set_ylabel(f"Q{index + 1}")
 
 
-def _spans(axes: Any, grounding: "Grounding", true_spans: Sequence[Spans] | None) -> None:
+def _spans(axes: "Axes", grounding: "Grounding", true_spans: Sequence[Spans] | None) -> None:
     kinds = [("predicted", PREDICTED, [[span] for span in grounding.spans])]
     kinds += [] if true_spans is None else [("true", TRUE, list(true_spans))]  # type: ignore[arg-type]
     height = 0.8 / len(kinds)
@@ -51,17 +53,17 @@ def _spans(axes: Any, grounding: "Grounding", true_spans: Sequence[Spans] | None
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)
 
 
-def _attention_over_time(axes: Any, grounding: "Grounding") -> None:
+def _attention_over_time(axes: "Axes", grounding: "Grounding") -> None:
     edges = np.linspace(*grounding.window, grounding.video_attention.shape[1] + 1)
     for row, weights in enumerate(grounding.video_attention, 1):
         axes.stairs(row - 0.9 * weights / weights.max(), edges, baseline=row, fill=True, color=TEMPORAL)
     axes.set(title="Attention over time, scaled to each paragraph's peak", xlabel="seconds")
 
 
-def _attention_to_words(axes: Any, words: Sequence[str], weights: np.ndarray) -> None:
+def _attention_to_words(axes: "Axes", words: Sequence[str], weights: np.ndarray) -> None:
     parts, every = len(weights), math.ceil(len(words) / _MOST_WORD_LABELS)
     axes.imshow(weights, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
     crowded = len(words) * (max(map(len, words)) + 1) > 150
-    style = {"rotation": 90, "fontsize": 7} if crowded else {}
+    style: dict[str, Any] = {"rotation": 90, "fontsize": 7} if crowded else {}
     axes.set_xticks(range(0, len(words), every), [word[:12] for word in words[::every]], **style)
-    axes.set_yticks([0, parts - 1], [1, parts])
+    axes.set_yticks([0, parts - 1], ["1", str(parts)])

@@ -19,7 +19,7 @@ from divid.hub.identity import checkpoint_id
 from divid.hub.revisions import revision_of
 from divid.model.vision.chunks import frames_a_chunk, in_chunks
 from divid.model.vision.int8 import Int8Tower
-from divid.ops.int8.layers import misfit
+from divid.ops.int8 import misfit
 from divid.storage.files import StrPath
 
 Floats = NDArray[np.float32]

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class RunFolder:
         if any(not path.name.startswith((_LOCK, PARTIAL_PREFIX)) for path in self.path.glob("*")) and not self.record():
             raise FileExistsError(f"{self.path}: holds files that no {self.kind} wrote; choose a new or empty folder")
 
-    def hold(self) -> Any:
+    def hold(self) -> AbstractContextManager[object]:
         """A context in which no other process holds the folder."""
         from filelock import FileLock, Timeout
 

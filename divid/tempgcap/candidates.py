@@ -68,7 +68,7 @@ class Measure(NamedTuple):
     rejects_above: bool = True
 
 
-class Ledger:
+class FilterLog:
     """Every dropped candidate with its reason, and every distribution that a threshold met."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from divid.data.datasets.video_folder import ENDINGS
 from divid.data.json_files import read_entries
 from divid.data.samples import Sample, scan_samples
 from divid.data.text_files import read_csv, read_headers, read_lines, stop
-from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.recipe import Leakage, Source
 
 _TRAIN = ("train", "training")
@@ -68,11 +68,11 @@ class HeldOut:
             if candidate.split.lower() not in _TRAIN:
                 _add(self.other_splits, [candidate.video], candidate.where)
 
-    def keep_out(self, candidates: Sequence[Candidate], ledger: Ledger) -> list[Candidate]:
+    def keep_out(self, candidates: Sequence[Candidate], log: FilterLog) -> list[Candidate]:
         """The candidates that leak nothing."""
-        kept = ledger.sieve("excluded_source", candidates, self._excluded_source)
-        kept = ledger.sieve("held_out_split", kept, self._other_split)
-        return ledger.sieve("benchmark_video", kept, lambda candidate: _listed(candidate, self.benchmarks))
+        kept = log.sieve("excluded_source", candidates, self._excluded_source)
+        kept = log.sieve("held_out_split", kept, self._other_split)
+        return log.sieve("benchmark_video", kept, lambda candidate: _listed(candidate, self.benchmarks))
 
     def _excluded_source(self, candidate: Candidate) -> str | None:
         for name in (candidate.source, candidate.dataset, *_folders(candidate)):

@@ -4,12 +4,11 @@ import gc
 import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 _LOADERS = {  # Each takes a name, a device and a dtype.
-    "captioner": "divid.tempgcap.captioners:load_captioner",
-    "judge": "divid.tempgcap.judge:Judge",
+    "captioner": "divid.tempgcap.networks:load_captioner",
+    "judge": "divid.tempgcap.networks:Judge",
     "text_encoder": "divid.hub.encoders:TextEncoder",
     "visual_encoder": "divid.hub.encoders:ImageEncoder",
 }
@@ -25,8 +24,7 @@ class ModelSpec(NamedTuple):
     devices: tuple[str, ...]
     dtype: str
     threads: int
-    identity: object  # All that decides its results.
-    former_identity: object = None  # Results stored under it are still used.
+    identity: tuple[object, ...]  # All that decides its results.
 
     @contextmanager
     def running(self, seat: int) -> Iterator[Any]:
@@ -58,10 +56,8 @@ def specify(role: str, name: str, devices: Sequence[str], dtype: str, threads: i
     places = list(map(choose_device, devices or gpus or ["cpu"]))
     if len({place.type for place in places}) > 1:
         raise ValueError(f"devices {list(devices)} are of several kinds, whose results differ; give one kind")
-    # Release 0.1 knew a folder by its files' sizes and dates.
-    stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(Path(name).glob("*")) if f.is_file()]
-    version, how = checkpoint_id(name, also=(".jinja", ".model")), (dtype, places[0].type)
-    return ModelSpec(role, name, tuple(map(str, places)), dtype, threads, (version, *how), (stamps or version, *how))
+    identity = checkpoint_id(name, also=(".jinja", ".model")), dtype, places[0].type
+    return ModelSpec(role, name, tuple(map(str, places)), dtype, threads, identity)
 
 
 def release_model() -> None:
@@ -69,14 +65,3 @@ def release_model() -> None:
     if _held:
         _held.clear()
         gc.collect()
-
-
-def load_network(model_class: Any, name: str, device: str, dtype: str) -> Any:
-    """A transformers model, ready to run. The error for one of another kind would list every kind that there is."""
-    from divid.hub.checkpoints import load_weights
-
-    try:
-        return load_weights(model_class, name, dtype=dtype)[0].to(device).eval()
-    except ValueError as error:
-        cause = str(error).splitlines()[0].removeprefix(f"{name}: ")
-        raise ValueError(f"{name}: cannot be loaded for this step: {cause}") from None

@@ -15,9 +15,10 @@ from divid.tempgcap.recipe import SUBSETS, TempGCapRecipe
 from divid.tempgcap.report import FILTERS, table_cells
 from divid.tempgcap.runner import Runner, Step
 from divid.tempgcap.videos import unless_damaged
-from divid.video.read import frame_times, probe, read_at
+from divid.video.read import frame_times
 from divid.video.sampling import within
-from divid.video.write import as_jpeg
+from divid.video.types import Source
+from divid.video.write import thumbnails
 
 _INSIDE, _OUTSIDE = 5, 3  # Frames of a filmstrip in the span, and on each side of it.
 _HEIGHT = 120
@@ -46,22 +47,19 @@ def audit_page(recipe: TempGCapRecipe, samples: Sequence[Sample], runner: Runner
 
 def _render(name: str, **values: Any) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    options: dict[str, Any] = {
-        "autoescape": True,
-        "undefined": jinja2.StrictUndefined,
-        "trim_blocks": True,
-        "lstrip_blocks": True,
-    }
-    return jinja2.Environment(loader=loader, **options).get_template(name).render(subsets=SUBSETS, **values)
+    pages = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return pages.get_template(name).render(subsets=SUBSETS, **values)
 
 
-def _filmstrips(jobs: Sequence[tuple[Any, tuple[float, float]]]) -> list[list[dict[str, Any]] | str]:
+def _filmstrips(jobs: Sequence[tuple[Source, tuple[float, float]]]) -> list[list[dict[str, Any]] | str]:
     return [unless_damaged(_filmstrip, source, span) for source, span in jobs]
 
 
-def _filmstrip(source: Any, span: tuple[float, float]) -> list[dict[str, Any]]:
+def _filmstrip(source: Source, span: tuple[float, float]) -> list[dict[str, Any]]:
     """Frames before, in and after the span. They include the two on either side of each boundary."""
-    times, info = frame_times(source), probe(source)
+    times = frame_times(source)
     inside = within(times, *span)
     stretches = [
         (inside.start - 1, 0, _OUTSIDE),
@@ -73,9 +71,8 @@ def _filmstrip(source: Any, span: tuple[float, float]) -> list[dict[str, Any]]:
             [np.linspace(first, last, count).round() for first, last, count in stretches if 0 <= first < len(times)]
         )
     ).astype(int)
-    width = int(np.clip(_HEIGHT * info.width / info.height, _HEIGHT / 2, _HEIGHT * 2))
-    pictures = read_at(source, times[chosen], size=(_HEIGHT, width)).frames
+    pictures = thumbnails(source, times[chosen], _HEIGHT)
     return [
-        {"time": float(times[frame]), "inside": bool(inside.start <= frame < inside.stop), "jpeg": as_jpeg(picture)}
+        {"time": float(times[frame]), "inside": bool(inside.start <= frame < inside.stop), "jpeg": picture}
         for frame, picture in zip(chosen, pictures, strict=True)
     ]

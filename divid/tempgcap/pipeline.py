@@ -9,10 +9,8 @@ from divid.data.samples import Sample, write_samples
 from divid.recipes.reading import read_recipe
 from divid.storage.files import StrPath, to_json, write_rows, write_text
 from divid.storage.run_folder import RunFolder
-from divid.tempgcap import sub1 as _sub1
-from divid.tempgcap import sub2 as _sub2
-from divid.tempgcap import sub3 as _sub3
-from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap import sub1, sub2, sub3
+from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.leakage import HeldOut
 from divid.tempgcap.models import ModelSpec, specify
 from divid.tempgcap.pages import audit_page, report_page
@@ -46,26 +44,26 @@ def read(recipe: StrPath, overrides: Sequence[str]) -> TempGCapRecipe:
 def run(recipe: TempGCapRecipe) -> dict[str, Any]:
     """`build`, for a recipe that has been read."""
     _check_paths(recipe)
-    ledger = Ledger()
+    log = FilterLog()
     held_out = HeldOut(recipe.leakage, [source for subset in recipe.subsets.values() for source in subset.sources])
-    found = _gather(recipe, held_out, ledger)
+    found = _gather(recipe, held_out, log)
     models = _specify_models(recipe)  # A wrong name shows now, and not after hours of decoding.
     # Results are stored by their inputs, so a run of any recipe may go on from them, and holding the folder is enough.
     runner = Runner(recipe.cache or recipe.output / "cache", workers=recipe.workers, batch_size=recipe.batch_size)
     with RunFolder(recipe.output).hold(), runner:
-        samples, tools = [], (models, runner, ledger)
+        samples, tools = [], (models, runner, log)
         for subset, candidates in found.items():
-            sound = inspect(candidates, recipe.check_frames, runner, ledger)
+            sound = inspect(candidates, recipe.check_frames, runner, log)
             if subset == "sub1":
-                samples += [each.to_sample() for each in _sub1.reannotate(sound, recipe.sub1, *tools)]
+                samples += [each.to_sample() for each in sub1.reannotate(sound, recipe.sub1, *tools)]
             elif subset == "sub2":
-                samples += [each.to_sample() for each in _sub2.recover(sound, recipe.sub2, *tools)]
+                samples += [each.to_sample() for each in sub2.recover(sound, recipe.sub2, *tools)]
             else:
-                stitches = _sub3.synthesise(sound, recipe.sub3, recipe.seed, *tools)
-                samples += _sub3.as_samples(stitches, recipe.sub3, recipe.output / "stitched", runner, ledger)
-        report = make_report(recipe, samples, ledger, held_out)
+                stitches = sub3.synthesise(sound, recipe.sub3, recipe.seed, *tools)
+                samples += sub3.as_samples(stitches, recipe.sub3, recipe.output / "stitched", runner, log)
+        report = make_report(recipe, samples, log, held_out)
         pages = {"report.html": report_page(report), "audit.html": audit_page(recipe, samples, runner)}
-        _write(recipe.output, samples, ledger, pages, report)
+        _write(recipe.output, samples, log, pages, report)
     for warning in report["warnings"]:
         warnings.warn(warning, stacklevel=3)
     if not samples:
@@ -91,19 +89,19 @@ def _check_paths(recipe: TempGCapRecipe) -> None:
         raise NotADirectoryError(f"{recipe.where('output')}: {recipe.output} is a file; output must be a folder")
 
 
-def _gather(recipe: TempGCapRecipe, held_out: HeldOut, ledger: Ledger) -> dict[str, list[Candidate]]:
+def _gather(recipe: TempGCapRecipe, held_out: HeldOut, log: FilterLog) -> dict[str, list[Candidate]]:
     """Each subset's candidates that leak nothing, with their files."""
     sources = [(name, source) for name, subset in recipe.subsets.items() for source in subset.sources]
-    read = [read_source(name, source, ledger) for name, source in sources]
+    read = [read_source(name, source, log) for name, source in sources]
     for candidates in read:
         held_out.note_splits(candidates)
     found: dict[str, list[Candidate]] = {name: [] for name in recipe.subsets}
     for (name, source), candidates in zip(sources, read, strict=True):
-        kept = held_out.keep_out(candidates, ledger)
+        kept = held_out.keep_out(candidates, log)
         if name == "sub2":
-            restored = (_sub2.restore(each, span_is_in_clip=source.format == "tarsier") for each in kept)
-            kept = ledger.sort("no_timestamps", kept, restored)
-        found[name] += find(kept, source, ledger)
+            restored = (sub2.restore(each, span_is_in_clip=source.format == "tarsier") for each in kept)
+            kept = log.sort("no_timestamps", kept, restored)
+        found[name] += find(kept, source, log)
     return found
 
 
@@ -127,7 +125,7 @@ def _specify_models(recipe: TempGCapRecipe) -> dict[str, ModelSpec]:
 
 
 def _write(
-    folder: Path, samples: Sequence[Sample], ledger: Ledger, pages: dict[str, str], report: dict[str, Any]
+    folder: Path, samples: Sequence[Sample], log: FilterLog, pages: dict[str, str], report: dict[str, Any]
 ) -> None:
     """`report.json` goes first and comes back last, so the files beside one are all from its run."""
     (folder / "report.json").unlink(missing_ok=True)
@@ -136,7 +134,7 @@ def _write(
             write_samples(folder / f"{name}.jsonl", own)
         else:
             (folder / f"{name}.jsonl").unlink(missing_ok=True)
-    write_rows(folder / "dropped.jsonl", ({"version": VERSION, **row} for row in ledger.dropped))
+    write_rows(folder / "dropped.jsonl", ({"version": VERSION, **row} for row in log.dropped))
     for name, page in pages.items():
         write_text(folder / name, page)
     write_text(folder / "report.json", to_json(report, indent=1, ensure_ascii=False) + "\n")

@@ -41,7 +41,7 @@ def _not_blank(text: str) -> str:
     return text
 
 
-def _to_path(value: Any) -> Any:
+def _to_path(value: object) -> Any:
     return value if isinstance(value, Path) else Path(to_text(value)).expanduser()
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from divid.data.samples import Sample
 from divid.data.statistics import sample_stats
-from divid.tempgcap.candidates import Ledger, Measure
+from divid.tables import aligned
+from divid.tempgcap.candidates import FilterLog, Measure
 from divid.tempgcap.leakage import HeldOut
 from divid.tempgcap.recipe import TempGCapRecipe
 
@@ -46,18 +47,18 @@ _MODEL_OF = {
 }
 
 
-def make_report(recipe: TempGCapRecipe, samples: Sequence[Sample], ledger: Ledger, held_out: HeldOut) -> dict[str, Any]:
+def make_report(recipe: TempGCapRecipe, samples: Sequence[Sample], log: FilterLog, held_out: HeldOut) -> dict[str, Any]:
     """Plain JSON. It holds nothing that depends on the machine or the run, so a rerun gives the same bytes."""
-    table = _table(recipe, samples, ledger)
-    counts = Counter((row["subset"], row["filter"]) for row in ledger.dropped)
+    table = _table(recipe, samples, log)
+    counts = Counter((row["subset"], row["filter"]) for row in log.dropped)
     filters = {
-        name: {subset: counts[subset, name] for subset in recipe.subsets if (subset, name) in ledger.filters}
+        name: {subset: counts[subset, name] for subset in recipe.subsets if (subset, name) in log.filters}
         for name in FILTERS
     }
-    thresholds = [_threshold(measure, recipe) for measure in ledger.measures if len(measure.values)]
+    thresholds = [_threshold(measure, recipe) for measure in log.measures if len(measure.values)]
     warnings = [threshold["warning"] for threshold in thresholds if threshold["warning"]]
     for row in (row for row in table if row["source"] and not row["samples"]):
-        own = (each for each in ledger.dropped if (each["subset"], each["source"]) == (row["subset"], row["source"]))
+        own = (each for each in log.dropped if (each["subset"], each["source"]) == (row["subset"], row["source"]))
         name, count = Counter(each["filter"] for each in own).most_common(1)[0]
         warnings.append(
             f"{row['subset']} has no samples from {row['source']}: {name} dropped {count:,} of {row['dropped']:,}"
@@ -99,20 +100,18 @@ def table_cells(row: dict[str, Any]) -> dict[str, str]:
 def summary(report: dict[str, Any]) -> str:
     """The table and the filters' counts, for a terminal."""
     cells = [table_cells(row) for row in report["table"]]
-    rows = [list(cells[0]), *(list(each.values()) for each in cells)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows]
+    table = aligned([list(cells[0]), *(list(each.values()) for each in cells)])
     dropped = [f"{count:,} {name}" for name, each in report["filters"].items() if (count := sum(each.values()))]
-    return "\n".join([*lines, "", f"Dropped: {', '.join(dropped) or 'none'}"])
+    return f"{table}\n\nDropped: {', '.join(dropped) or 'none'}"
 
 
-def _table(recipe: TempGCapRecipe, samples: Sequence[Sample], ledger: Ledger) -> list[dict[str, Any]]:
+def _table(recipe: TempGCapRecipe, samples: Sequence[Sample], log: FilterLog) -> list[dict[str, Any]]:
     """A row for each source, for each subset (`source` is None), and for all (`subset` is None too)."""
     groups: dict[tuple[str | None, str | None], list[Sample]] = defaultdict(list)
     for sample in samples:
         for key in _rows_of(sample.meta):
             groups[key].append(sample)
-    dropped = Counter(key for row in ledger.dropped for key in _rows_of(row))
+    dropped = Counter(key for row in log.dropped for key in _rows_of(row))
 
     def row(subset: str | None, source: str | None, domain: str = "") -> dict[str, Any]:
         own = groups[subset, source]

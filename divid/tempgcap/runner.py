@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -62,9 +63,7 @@ class Runner:
     def run(self, step: Step, items: Sequence[Any], identities: Sequence[object] | None = None) -> list[Any]:
         """The result for each item. Items of one identity, by default the item itself, are computed once."""
         keys = [digest(identity)[:32] for identity in (items if identities is None else identities)]
-        models = [None] if step.model is None else [step.model.identity, step.model.former_identity]
-        folders = [self.folder / f"{step.name}-{digest(_VERSION, step.settings, model)[:16]}" for model in models]
-        shards = DiskCache(next(filter(Path.exists, folders), folders[0]))
+        shards = DiskCache(self._folder_of(step))
         results: dict[str, Any] = dict.fromkeys(keys)
         for shard in sorted(shards.folder.glob("[!.]*")):
             results |= {key: value for key, value in (shards.get(shard.name, _read) or {}).items() if key in results}
@@ -76,6 +75,20 @@ class Runner:
             shards.put(digest(batches[index]), partial(_write, done))
             results |= done
         return [results[key] for key in keys]
+
+    def _folder_of(self, step: Step) -> Path:
+        """Where a step's results are. The first caches knew a model by its files' sizes and dates; such a one moves."""
+
+        def named(identity: object) -> Path:
+            return self.folder / f"{step.name}-{digest(_VERSION, step.settings, identity)[:16]}"
+
+        folder = named(step.model and step.model.identity)
+        if step.model is not None and not folder.exists():
+            files = filter(Path.is_file, sorted(Path(step.model.name).glob("*")))
+            stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+            with suppress(FileNotFoundError):
+                named((stamps, *step.model.identity[1:])).rename(folder)
+        return folder
 
     def map(self, step: Step, batches: Sequence[Sequence[Any]]) -> Iterator[tuple[int, Sequence[Any]]]:
         """Each batch's number and results, as they come. Nothing is stored."""
@@ -110,12 +123,12 @@ def _settle_in(parent: int, seats: str) -> tuple[int, BaseFileLock]:
 
     process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize  # Or it takes a model for a leak, and starts the worker anew.
 
-    def watch() -> None:
+    def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(1)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     for seat in itertools.count():
         lock = FileLock(Path(seats, str(seat)))
         try:

@@ -12,7 +12,7 @@ from divid.data.datasets.records import reading
 from divid.data.json_files import read_rows
 from divid.data.samples import from_row
 from divid.data.values import to_seconds, to_spans, to_text
-from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.recipe import Source
 
 _Make = Callable[..., list[Candidate]]
@@ -20,20 +20,20 @@ _Make = Callable[..., list[Candidate]]
 _BY_FRAME_NUMBER = ("start_frame", "end_frame", "frame_indices", "time_indices", "image_file")
 
 
-def read_source(subset: str, source: Source, ledger: Ledger) -> list[Candidate]:
+def read_source(subset: str, source: Source, log: FilterLog) -> list[Candidate]:
     """One candidate for each span. A published record that makes none is dropped; a bad row of a user's is an error."""
     candidates: list[Candidate] = []
     for number, path in enumerate(source.annotations):
         prefix = "/".join([subset, source.name, *[str(number)] * (len(source.annotations) > 1)])
         make = partial(_make, prefix, subset=subset, source=source.name)
-        before = len(candidates) + len(ledger.dropped)
+        before = len(candidates) + len(log.dropped)
         if source.format == "samples":
             candidates += _own(path, make, needs_caption=not source.recaptions, needs_spans=subset == "sub1")
         elif source.format == "tarsier":
-            candidates += _tarsier(path, make, ledger)
+            candidates += _tarsier(path, make, log)
         else:
-            candidates += _published(source.format, path, make, ledger)
-        if len(candidates) + len(ledger.dropped) == before:
+            candidates += _published(source.format, path, make, log)
+        if len(candidates) + len(log.dropped) == before:
             raise ValueError(f"{path}: holds no samples")
     seen: set[str] = set()
     for candidate in candidates:
@@ -52,10 +52,10 @@ def _make(prefix: str, name: str, spans: Any, **fields: Any) -> list[Candidate]:
     return [Candidate(id=f"{prefix}/{name}", span=spans[0] if spans else None, **fields)]
 
 
-def _published(dataset: str, path: Path, make: _Make, ledger: Ledger) -> Iterator[Candidate]:
+def _published(dataset: str, path: Path, make: _Make, log: FilterLog) -> Iterator[Candidate]:
     def drop(error: ValueError) -> None:
         where, _, cause = str(error).partition(": ")
-        ledger.drop(make(Path(where).name, (), where=where, video="")[0], "bad_record", cause)
+        log.drop(make(Path(where).name, (), where=where, video="")[0], "bad_record", cause)
 
     split = dataset_file(dataset, path, None)[1]
     for sample in read_dataset(dataset, path, on_error=drop):
@@ -93,7 +93,7 @@ def _own(path: Path, make: _Make, *, needs_caption: bool, needs_spans: bool) -> 
             )
 
 
-def _tarsier(path: Path, make: _Make, ledger: Ledger) -> Iterator[Candidate]:
+def _tarsier(path: Path, make: _Make, log: FilterLog) -> Iterator[Candidate]:
     """Tarsier2-Recap: a chat whose user shows a `video_file`, or a stretch of it, and whose assistant describes it."""
     for index, (line, row) in enumerate(read_rows(path / "metadata.json" if path.is_dir() else path)):
         with reading(path, line):
@@ -113,9 +113,9 @@ def _tarsier(path: Path, make: _Make, ledger: Ledger) -> Iterator[Candidate]:
                 split=to_text(row.get("split") or "train"),
             )
         if key := next((key for key in _BY_FRAME_NUMBER if video.get(key) is not None), None):
-            ledger.drop(candidate, "bad_record", f"it picks frames by {key}, and not by start_time and end_time")
+            log.drop(candidate, "bad_record", f"it picks frames by {key}, and not by start_time and end_time")
         elif not candidate.caption:
-            ledger.drop(candidate, "bad_record", "its caption is empty")
+            log.drop(candidate, "bad_record", "its caption is empty")
         else:
             yield candidate
 

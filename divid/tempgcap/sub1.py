@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from divid.tempgcap.candidates import Candidate, Ledger, Measure, Window
+from divid.tempgcap.candidates import Candidate, FilterLog, Measure, Window
 from divid.tempgcap.models import ModelSpec
 from divid.tempgcap.recipe import Sub1
 from divid.tempgcap.runner import Runner, Step
@@ -16,33 +16,32 @@ from divid.video.read import read_at
 from divid.video.types import Clip, Size
 
 if TYPE_CHECKING:
-    from divid.tempgcap.captioners import Captioner
-    from divid.tempgcap.judge import Judge
+    from divid.tempgcap.networks import Captioner, Judge
 
 
 def reannotate(
-    candidates: Sequence[Candidate], settings: Sub1, models: dict[str, ModelSpec], runner: Runner, ledger: Ledger
+    candidates: Sequence[Candidate], settings: Sub1, models: dict[str, ModelSpec], runner: Runner, log: FilterLog
 ) -> list[Candidate]:
     """Caption what needs it, and filter those captions. The order of the candidates is kept."""
     order = {candidate.id: index for index, candidate in enumerate(candidates)}
     given = [each for each in candidates if not settings.by_name[each.source].recaptions]
-    given = drop_duplicates(given, ledger, by_caption=True)
-    written = drop_duplicates([each for each in candidates if settings.by_name[each.source].recaptions], ledger)
+    given = drop_duplicates(given, log, by_caption=True)
+    written = drop_duplicates([each for each in candidates if settings.by_name[each.source].recaptions], log)
     if written:
-        written = caption(written, settings, models["captioner"], runner, ledger)
+        written = caption(written, settings, models["captioner"], runner, log)
     trusted, doubted = ([], given + written) if settings.filter_given_captions else (given, written)
-    if doubted := apply_rules(doubted, settings, ledger):
-        doubted = drop_static(doubted, settings, models["judge"], runner, ledger)
+    if doubted := apply_rules(doubted, settings, log):
+        doubted = drop_static(doubted, settings, models["judge"], runner, log)
     return sorted(trusted + doubted, key=lambda candidate: order[candidate.id])
 
 
 def caption(
-    candidates: Sequence[Candidate], settings: Sub1, captioner: ModelSpec, runner: Runner, ledger: Ledger
+    candidates: Sequence[Candidate], settings: Sub1, captioner: ModelSpec, runner: Runner, log: FilterLog
 ) -> list[Candidate]:
     """Give each candidate the captioner's description of its span."""
     step = Step("captioning", _caption, settings.model_dump(include={"frames", "prompt", "max_new_tokens"}), captioner)
     windows = [candidate.window for candidate in candidates]
-    sound, captions = drop_damaged(candidates, runner.run(step, windows, [each.identity for each in windows]), ledger)
+    sound, captions = drop_damaged(candidates, runner.run(step, windows, [each.identity for each in windows]), log)
     described, unfinished = [], set()
     for candidate, (text, finished) in zip(sound, captions, strict=True):
         notes = candidate.notes | ({"label": candidate.caption} if candidate.caption else {})
@@ -52,13 +51,11 @@ def caption(
         )
         unfinished |= set() if finished else {candidate.id}
     cut_off = f"it is unfinished after {settings.max_new_tokens} tokens"
-    kept = ledger.sieve(
-        "empty_caption", described, lambda each: None if each.caption else "the captioner wrote nothing"
-    )
-    return ledger.sieve("long_caption", kept, lambda each: cut_off if each.id in unfinished else None)
+    kept = log.sieve("empty_caption", described, lambda each: None if each.caption else "the captioner wrote nothing")
+    return log.sieve("long_caption", kept, lambda each: cut_off if each.id in unfinished else None)
 
 
-def apply_rules(candidates: Sequence[Candidate], settings: Sub1, ledger: Ledger) -> list[Candidate]:
+def apply_rules(candidates: Sequence[Candidate], settings: Sub1, log: FilterLog) -> list[Candidate]:
     """Drop captions that are too long, or that tell of too many shot changes."""
     phrases = sorted(settings.shot_change_phrases, key=len, reverse=True)
     shot_change = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, phrases))})(?!\w)", re.IGNORECASE)
@@ -76,23 +73,23 @@ def apply_rules(candidates: Sequence[Candidate], settings: Sub1, ledger: Ledger)
             else None
         )
 
-    return ledger.sieve("shot_changes", ledger.sieve("long_caption", candidates, too_long), too_many_shots)
+    return log.sieve("shot_changes", log.sieve("long_caption", candidates, too_long), too_many_shots)
 
 
 def drop_static(
-    candidates: Sequence[Candidate], settings: Sub1, judge: ModelSpec, runner: Runner, ledger: Ledger
+    candidates: Sequence[Candidate], settings: Sub1, judge: ModelSpec, runner: Runner, log: FilterLog
 ) -> list[Candidate]:
     """Drop the captions that the judge finds to be mostly static description."""
     step = Step("judging", _judge, {"prompt": settings.judge_prompt}, judge)
     scores, limit = runner.run(step, [candidate.caption for candidate in candidates]), settings.max_static_score
-    ledger.measures.append(Measure("sub1.max_static_score", "captions", limit, np.array(scores)))
+    log.measures.append(Measure("sub1.max_static_score", "captions", limit, np.array(scores)))
     outcomes = (
         f"the judge scores it {score} for static content, over {limit}"
         if score > limit
         else replace(candidate, notes=candidate.notes | {"static_score": score})
         for candidate, score in zip(candidates, scores, strict=True)
     )
-    return ledger.sort("static_caption", candidates, outcomes)
+    return log.sort("static_caption", candidates, outcomes)
 
 
 def _caption(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from divid.tempgcap.candidates import Candidate, Ledger, Measure, Window
+from divid.tempgcap.candidates import Candidate, FilterLog, Measure, Window
 from divid.tempgcap.models import ModelSpec
 from divid.tempgcap.recipe import Sub2
 from divid.tempgcap.runner import Runner, Step
@@ -48,7 +48,7 @@ def restore(candidate: Candidate, *, span_is_in_clip: bool) -> Candidate | str:
 
 
 def recover(
-    candidates: Sequence[Candidate], settings: Sub2, models: dict[str, ModelSpec], runner: Runner, ledger: Ledger
+    candidates: Sequence[Candidate], settings: Sub2, models: dict[str, ModelSpec], runner: Runner, log: FilterLog
 ) -> list[Candidate]:
     """Drop short and duplicate videos, and refine the boundaries of the rest."""
 
@@ -69,14 +69,14 @@ def recover(
             candidate, span=(start, end), notes={"annotated": list(candidate.window[1:3]), **candidate.notes}
         )
 
-    kept = drop_duplicates(ledger.sieve("short_video", candidates, too_short), ledger)
+    kept = drop_duplicates(log.sieve("short_video", candidates, too_short), log)
     rule = settings.model_dump(include={"min_similarity", "max_shift_s", "step_s"})
     step, windows = Step("refining_boundaries", _refine, rule, models["visual_encoder"]), [each.window for each in kept]
-    kept, found = drop_damaged(kept, runner.run(step, windows, [window.identity for window in windows]), ledger)
+    kept, found = drop_damaged(kept, runner.run(step, windows, [window.identity for window in windows]), log)
     met = np.array([similarity for ends in found for _, similarity in ends if similarity is not None])
     what = "pairs of frames at boundaries"
-    ledger.measures.append(Measure("sub2.min_similarity", what, settings.min_similarity, met, rejects_above=False))
-    return ledger.sort("unsettled_boundary", kept, map(moved, kept, found))
+    log.measures.append(Measure("sub2.min_similarity", what, settings.min_similarity, met, rejects_above=False))
+    return log.sort("unsettled_boundary", kept, map(moved, kept, found))
 
 
 def settle(

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from divid.data.samples import Part, Sample
 from divid.storage.disk_cache import digest
-from divid.tempgcap.candidates import Candidate, Ledger, Measure, Window, seeded
+from divid.tempgcap.candidates import Candidate, FilterLog, Measure, Window, seeded
 from divid.tempgcap.models import ModelSpec
 from divid.tempgcap.plan import plan_stitches
 from divid.tempgcap.recipe import Sub3
 from divid.tempgcap.runner import Runner, Step
 from divid.tempgcap.videos import drop_damaged, drop_duplicates, unless_damaged
 from divid.video.read import read_frames
-from divid.video.types import Size
+from divid.video.types import Size, Source
 from divid.video.write import save_video
 
 if TYPE_CHECKING:
@@ -36,13 +36,13 @@ def synthesise(
     seed: int,
     models: dict[str, ModelSpec],
     runner: Runner,
-    ledger: Ledger,
+    log: FilterLog,
 ) -> list[Stitch]:
     """Embed the clips, and give each its distractors."""
-    clips = drop_repeated_captions(drop_duplicates(candidates, ledger), settings.max_same_caption, ledger)
+    clips = drop_repeated_captions(drop_duplicates(candidates, log), settings.max_same_caption, log)
     windows = [clip.window for clip in clips]
-    watch = Step("embedding_clips", _embed_clips, {"frames": settings.frames}, models["visual_encoder"])
-    clips, visual = drop_damaged(clips, runner.run(watch, windows, [window.identity for window in windows]), ledger)
+    embed = Step("embedding_clips", _embed_clips, {"frames": settings.frames}, models["visual_encoder"])
+    clips, visual = drop_damaged(clips, runner.run(embed, windows, [window.identity for window in windows]), log)
     text = runner.run(
         Step("embedding_captions", _embed_captions, {}, models["text_encoder"]), [c.caption for c in clips]
     )
@@ -64,13 +64,11 @@ def synthesise(
             else:
                 videos[target.id] = [pool[index] for index in order]
     for key, values in zip(["max_text_similarity", "max_visual_similarity"], np.concatenate(met).T, strict=True):
-        ledger.measures.append(Measure(f"sub3.{key}", "random pairs of clips", getattr(settings, key), values))
-    return [
-        (each, videos[each.id]) for each in ledger.sieve("no_distractors", clips, lambda each: reasons.get(each.id))
-    ]
+        log.measures.append(Measure(f"sub3.{key}", "random pairs of clips", getattr(settings, key), values))
+    return [(each, videos[each.id]) for each in log.sieve("no_distractors", clips, lambda each: reasons.get(each.id))]
 
 
-def drop_repeated_captions(clips: Sequence[Candidate], limit: int, ledger: Ledger) -> list[Candidate]:
+def drop_repeated_captions(clips: Sequence[Candidate], limit: int, log: FilterLog) -> list[Candidate]:
     """Keep the first `limit` clips of each caption, whatever its case and punctuation."""
     seen: Counter[str] = Counter()
 
@@ -78,7 +76,7 @@ def drop_repeated_captions(clips: Sequence[Candidate], limit: int, ledger: Ledge
         seen[words := _words(clip.caption)] += 1
         return f"its caption comes for time number {seen[words]}, over {limit}" if seen[words] > limit else None
 
-    return ledger.sieve("repeated_caption", clips, why)
+    return log.sieve("repeated_caption", clips, why)
 
 
 def as_list(stitch: Stitch) -> Sample:
@@ -96,7 +94,7 @@ def as_list(stitch: Stitch) -> Sample:
 
 
 def as_samples(
-    stitches: Sequence[Stitch], settings: Sub3, folder: Path, runner: Runner, ledger: Ledger
+    stitches: Sequence[Stitch], settings: Sub3, folder: Path, runner: Runner, log: FilterLog
 ) -> list[Sample]:
     """With `write_videos` they get real files, named by their content. One that exists is not written again."""
     if not settings.write_videos:
@@ -107,7 +105,7 @@ def as_samples(
     jobs = [[(as_list(stitches[index]).source, paths[index])] for index in missing]
     done = runner.map(Step("writing_videos", _write, {"size": settings.video_size}), jobs)
     faults = {stitches[missing[number]][0].id: fault for number, (fault,) in done if fault}
-    ledger.sieve("corrupt_video", [target for target, _ in stitches], lambda target: faults.get(target.id))
+    log.sieve("corrupt_video", [target for target, _ in stitches], lambda target: faults.get(target.id))
     files = (as_list(each).model_copy(update={"video": str(path)}) for each, path in zip(stitches, paths, strict=True))
     return [sample for sample in files if sample.id not in faults]
 
@@ -129,5 +127,5 @@ def _embed_clips(encoder: "ImageEncoder", windows: Sequence[Window], *, frames: 
     return [clip if isinstance(clip, str) else next(means) for clip in clips]
 
 
-def _write(jobs: Sequence[tuple[Any, Path]], *, size: Size | None) -> list[str | None]:
+def _write(jobs: Sequence[tuple[Source, Path]], *, size: Size | None) -> list[str | None]:
     return [unless_damaged(partial(save_video, path), source, size=size) for source, path in jobs]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from divid.data.datasets.video_folder import VideoFolder
 from divid.hub.errors import ModelError
-from divid.tempgcap.candidates import Candidate, Ledger
+from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.recipe import Source
 from divid.tempgcap.runner import Runner, Step
 from divid.video.fingerprint import fingerprint
@@ -34,14 +34,14 @@ def unless_damaged(read: Callable[..., T], source: Any, *arguments: Any, **optio
 
 
 def drop_damaged(
-    candidates: Sequence[Candidate], results: Sequence[Any], ledger: Ledger
+    candidates: Sequence[Candidate], results: Sequence[Any], log: FilterLog
 ) -> tuple[list[Candidate], list[Any]]:
     """The candidates and their results, but for those whose result is what `unless_damaged` found wrong."""
     outcomes = (result if isinstance(result, str) else each for each, result in zip(candidates, results, strict=True))
-    return ledger.sort("corrupt_video", candidates, outcomes), [each for each in results if not isinstance(each, str)]
+    return log.sort("corrupt_video", candidates, outcomes), [each for each in results if not isinstance(each, str)]
 
 
-def find(candidates: Sequence[Candidate], source: Source, ledger: Ledger) -> list[Candidate]:
+def find(candidates: Sequence[Candidate], source: Source, log: FilterLog) -> list[Candidate]:
     """The candidates whose videos are there, with their absolute paths."""
     index = cache(VideoFolder)
 
@@ -56,21 +56,19 @@ def find(candidates: Sequence[Candidate], source: Source, ledger: Ledger) -> lis
         except FileNotFoundError:
             return f"it is not in {folder}"
 
-    return ledger.sort("missing_video", candidates, map(found, candidates))
+    return log.sort("missing_video", candidates, map(found, candidates))
 
 
-def inspect(candidates: Sequence[Candidate], frames: int, runner: Runner, ledger: Ledger) -> list[Candidate]:
+def inspect(candidates: Sequence[Candidate], frames: int, runner: Runner, log: FilterLog) -> list[Candidate]:
     """The candidates whose videos decode, with their true durations, and with their spans clipped to them."""
     paths = [candidate.video for candidate in candidates]
     stamps = {path: (path, (status := Path(path).stat()).st_size, status.st_mtime_ns) for path in set(paths)}
     step = Step("checking_videos", _inspect, {"frames": frames})
-    sound, facts = drop_damaged(candidates, runner.run(step, paths, [stamps[path] for path in paths]), ledger)
-    return ledger.sort(
-        "bad_span", sound, (_fit(replace(each, **fact)) for each, fact in zip(sound, facts, strict=True))
-    )
+    sound, facts = drop_damaged(candidates, runner.run(step, paths, [stamps[path] for path in paths]), log)
+    return log.sort("bad_span", sound, (_fit(replace(each, **fact)) for each, fact in zip(sound, facts, strict=True)))
 
 
-def drop_duplicates(candidates: Sequence[Candidate], ledger: Ledger, *, by_caption: bool = False) -> list[Candidate]:
+def drop_duplicates(candidates: Sequence[Candidate], log: FilterLog, *, by_caption: bool = False) -> list[Candidate]:
     """Drop a copy of a video under another name, and a span that came before: `by_caption`, with the same words."""
     files: dict[str, str] = {}
     spans: dict[object, str] = {}
@@ -82,7 +80,7 @@ def drop_duplicates(candidates: Sequence[Candidate], ledger: Ledger, *, by_capti
         first = spans.setdefault((candidate.window.identity, by_caption and candidate.caption), candidate.id)
         return None if first == candidate.id else f"it repeats {first}"
 
-    return ledger.sieve("duplicate", candidates, why)
+    return log.sieve("duplicate", candidates, why)
 
 
 def _inspect(paths: Sequence[str], *, frames: int) -> list[dict[str, Any] | str]:

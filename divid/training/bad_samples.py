@@ -16,7 +16,7 @@ class BadSamples:
     """Each process notes the problems that it meets. All of them settle those together, and so stop together."""
 
     def __init__(self, data: DataSection) -> None:
-        self.budget = math.inf if data.skip_bad else data.max_bad_samples
+        self.budget = math.inf if data.max_bad_samples is None else data.max_bad_samples
         self.settled: dict[str, int] = {}  # Each problem, and how many steps were done when it was met.
         self.noted: dict[str, None] = {}
 

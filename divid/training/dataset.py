@@ -33,7 +33,7 @@ class Item:
 
 
 class VideoDataset(Dataset[Item]):
-    """A data set for `collate`. An item is one video with several of its samples, which then share its rows.
+    """A data set for `collate`. An item is one video with several of its samples, which then share its tokens.
 
     Args:
         samples: A file of samples, or the samples themselves. Repeat one to train on it more often.

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
+from divid.model.places.batch import IGNORED
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.tokens import Tokens
-from divid.model.rows.batch import IGNORED
 from divid.training.job import Job
 from divid.training.model import part_of
 from divid.training.settings import read_deepspeed
@@ -49,20 +49,20 @@ def _example(job: Job) -> Iterator[str]:
 
 
 def _stretches(tokens: Tokens, processor: DividProcessor) -> Iterator[str]:
-    def role(row: int) -> str:
-        if row < tokens.lead_rows + tokens.video_rows:
-            return "lead" if row < tokens.lead_rows else "video"
-        return "prompt" if tokens.labels[row] == IGNORED else "LABEL"
+    def role(place: int) -> str:
+        if place < tokens.lead_rows + tokens.video_rows:
+            return "lead" if place < tokens.lead_rows else "video"
+        return "prompt" if tokens.labels[place] == IGNORED else "LABEL"
 
-    for name, rows in groupby(range(len(tokens.ids)), role):
-        ids = [tokens.ids[row] for row in rows]
+    for name, places in groupby(range(len(tokens.ids)), role):
+        ids = [tokens.ids[place] for place in places]
         text = _video_text(ids, processor) if name == "video" else processor.tokenizer.decode(ids)
         yield f"  {name:<7}{len(ids):>6,}  {text!r}"
 
 
 def _video_text(ids: list[int], processor: DividProcessor) -> str:
     runs = [(is_frame, list(run)) for is_frame, run in groupby(ids, lambda token: token == processor.frame_token_id)]
-    texts = [f"[{len(run)} rows]" if is_frame else processor.tokenizer.decode(run) for is_frame, run in runs]
+    texts = [f"[{len(run)} tokens]" if is_frame else processor.tokenizer.decode(run) for is_frame, run in runs]
     if len(texts) > 2 * _FRAMES_SHOWN + 3:
         texts[2 * _FRAMES_SHOWN : -3] = [" ... "]
     return "".join(texts)

@@ -4,11 +4,12 @@ import hashlib
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from divid import __version__
 from divid.data.samples import Sample
@@ -16,6 +17,7 @@ from divid.model.processing.cutting import FrameTimes
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.script import Script
 from divid.model.rows.grids import Framing
+from divid.model.vision.feeding import FedTower
 from divid.storage.disk_cache import DiskCache, digest
 from divid.video.fingerprint import fingerprint
 
@@ -61,7 +63,7 @@ class FeatureCache:
     It holds no tower, so loader workers can read it.
     """
 
-    def __init__(self, disk: DiskCache, tower: Any) -> None:
+    def __init__(self, disk: DiskCache, tower: FedTower) -> None:
         self._disk, self._tower_hash = disk, _hash(tower)
 
     def read(self, sample: Sample, processor: DividProcessor) -> Frames:
@@ -72,7 +74,7 @@ class FeatureCache:
         key = digest(_VERSION, __version__, self._tower_hash, fingerprint(sample.source), sampling, *timing)
         return self._get(key) or decode(sample, processor)._replace(key=key)
 
-    def features(self, frames: Frames, tower: Any) -> Tensor:
+    def features(self, frames: Frames, tower: FedTower) -> Tensor:
         """The features of what `read` gave."""
         assert frames.key is not None
         # A worker reads ahead, so an earlier step may have stored them since.
@@ -99,7 +101,7 @@ class FeatureCache:
         return self._disk.get(key, read)
 
 
-def run_tower(frames: Frames, tower: Any) -> Tensor:
+def run_tower(frames: Frames, tower: FedTower) -> Tensor:
     """The features with no gradient and no dropout, the same in training and in validation."""
     training = tower.training
     with torch.no_grad(), torch.autocast(tower.vision.device.type, enabled=False):
@@ -108,11 +110,11 @@ def run_tower(frames: Frames, tower: Any) -> Tensor:
     return features
 
 
-def hold_still(tower: Any) -> None:
+def pin_to_inference(tower: FedTower) -> None:
     """Make a frozen tower that the model calls by itself compute as in `run_tower`, once it is in eval mode."""
     running = ExitStack()
 
-    def enter(vision: Any, inputs: object) -> None:
+    def enter(vision: PreTrainedModel, inputs: object) -> None:
         running.enter_context(torch.no_grad())
         running.enter_context(torch.autocast(vision.device.type, enabled=False))
 
@@ -120,7 +122,7 @@ def hold_still(tower: Any) -> None:
     tower.vision.register_forward_hook(lambda *_: running.close(), always_call=True)
 
 
-def _hash(tower: Any) -> str:
+def _hash(tower: FedTower) -> str:
     config, weights = tower.config, hashlib.sha256()
     for name, weight in sorted(tower.state_dict().items()):
         weights.update(f"{name} {weight.dtype}".encode())
@@ -134,6 +136,6 @@ def _hash(tower: Any) -> str:
         "threshold": config.change_threshold,
     }
     savings["int8"] = config.int8_tower and tower.vision.device.type == "cpu"
-    used = [savings] if any(savings.values()) else []
+    used: list[object] = [savings] if any(savings.values()) else []
     used += [{"merged_to": tower.share}] if config.framework == "tome" else []
     return digest(weights.hexdigest(), vision, pooling, config.image_mean, config.image_std, *used)

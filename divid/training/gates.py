@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class GateMeter:
-    """The mean spatial gate of each layer that has a router, over the text rows that it sees while `watching`."""
+    """The mean spatial gate of each layer that has a router, over the text tokens that it sees while `recording`."""
 
     def __init__(self, layers: nn.ModuleList) -> None:
         self.layers = [index for index, layer in enumerate(layers) if hasattr(layer, "router")]
@@ -17,7 +17,7 @@ class GateMeter:
         self._routers = [layers[index].get_submodule("router") for index in self.layers]
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """The hooks go again, since decoding takes no CUDA graph while there is one."""
         with ExitStack() as hooks:
             for router, seen in zip(self._routers, self._seen, strict=True):

@@ -3,21 +3,22 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from divid.data.samples import Sample
 from divid.model.processing.tokens import Tokens
 from divid.model.rows.batch import IGNORED
 from divid.training.dataset import Item, collate_text
-from divid.training.features import hold_still
+from divid.training.features import pin_to_inference
 from divid.training.job import Job
-from divid.training.recipe_trainer import NAMES
+from divid.training.recipe_trainer import NAMES, Collate
 from divid.training.rewards import Reward
 from divid.training.trainer import PROBLEMS, SupervisedTrainer
 from divid.training.trl.base import trl
@@ -49,7 +50,7 @@ class _Round:
         return self._with_frames(batch, videos)
 
 
-class ReinforcingTrainer(SupervisedTrainer, GRPOTrainer):
+class GRPORecipeTrainer(SupervisedTrainer, GRPOTrainer):
     """A step samples a group of completions for each of its items, and then learns from them once."""
 
     def __init__(self, job: Job) -> None:
@@ -60,9 +61,9 @@ class ReinforcingTrainer(SupervisedTrainer, GRPOTrainer):
         self._figures: dict[str, list[float]] = defaultdict(list)
         super().__init__(job)
         for reference in self._models()[1:] if self._on_demand else ():
-            hold_still(reference.tower)
+            pin_to_inference(reference.tower)
 
-    def arguments(self, items: int) -> Any:
+    def arguments(self, items: int) -> TrainingArguments:
         grpo, renamed = self._grpo, hasattr(trl.GRPOConfig, "activation_checkpointing")
         checkpointing = "activation_checkpointing" if renamed else "gradient_checkpointing"
         return self.settings.arguments(
@@ -82,7 +83,9 @@ class ReinforcingTrainer(SupervisedTrainer, GRPOTrainer):
             **{checkpointing: False},  # TRL's default is on. The job has done what the recipe says.
         )
 
-    def set_up(self, model: Any, arguments: Any, dataset: Any, collate: Any, held_out: Any) -> None:
+    def set_up(
+        self, model: nn.Module, arguments: TrainingArguments, dataset: Sized, collate: Collate, held_out: Sized | None
+    ) -> None:
         from datasets import Dataset
 
         rewards = [self._on_real_rows(make(self.processor.prompts)) for make in self._job.rewards.values()]
@@ -150,7 +153,7 @@ class ReinforcingTrainer(SupervisedTrainer, GRPOTrainer):
             frames = frames._replace(values=self._features(frames))
         return Item(frames, item.samples, [prompt_of(tokens) for tokens in item.sequences])
 
-    def _round(self, rows: Any) -> _Round:
+    def _round(self, rows: object) -> _Round:
         return _Round(self._items, self._with_frames)
 
     def _calculate_rewards(self, *args: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import os
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from divid.storage.files import StrPath
 _PLAN = pa.schema({"rows": pa.large_list(pa.int64())})  # For each item, its rows among those of all sources.
 
 
-class Ingredient(NamedTuple):
+class SampleFile(NamedTuple):
     """A file of samples, each recast as `task` and used `repeat` times. A fraction takes that share, at random."""
 
     file: StrPath
@@ -34,7 +34,7 @@ class Mixture:
     """Items, each a list of at most `size` samples of one video. The rows and the plan are mapped, and never copied."""
 
     def __init__(
-        self, sources: Sequence[Ingredient], size: int, seed: int, on_error: OnError, contents: Sequence[str] = ()
+        self, sources: Sequence[SampleFile], size: int, seed: int, on_error: OnError, contents: Sequence[str] = ()
     ) -> None:
         self.sources, self._size, self._seed = sources, size, seed
         self.tables = [
@@ -110,13 +110,15 @@ class Mixture:
         yield pa.record_batch([pa.LargeListArray.from_arrays(edges, every[order])], schema=_PLAN)
 
 
-def items_of(given: Any, size: int, seed: int, on_error: OnError) -> Mixture | list[list[Sample]]:
+def items_of(
+    given: Mixture | StrPath | Iterable[Sample], size: int, seed: int, on_error: OnError
+) -> Mixture | list[list[Sample]]:
     """The items of a `Mixture`, of a file, or of samples that are in memory."""
     if isinstance(given, Mixture):
         return given
     if isinstance(given, str | os.PathLike):
         if Path(given).is_file():
-            return Mixture([Ingredient(given)], size, seed, on_error)
+            return Mixture([SampleFile(given)], size, seed, on_error)
         given = read_samples(given, on_error=on_error)  # A pipe can be read only once.
     samples, numbers = list(given), dict[object, int]()
     seen, repeats = Counter[object](), []

@@ -17,7 +17,7 @@ from divid.training.bad_samples import BadSamples
 from divid.training.checkpoints import TrainingFolder
 from divid.training.dataset import RecipeDataset
 from divid.training.features import FeatureCache
-from divid.training.items import Ingredient, Mixture
+from divid.training.items import Mixture, SampleFile
 from divid.training.model import CONVERSION, choose_weights, load_model
 from divid.training.recipe import DividRecipe, Source
 from divid.training.rewards import SPAN_TASKS, find_rewards
@@ -69,7 +69,7 @@ class Job:
             self.inputs["the hash of the base model's weights"] = digest(weights_id(self.model, torch.bfloat16))
         self.tuned = choose_weights(self.model, recipe)  # the model, or PEFT's wrapper around it
 
-        longest = data.max_length + data.grow_max_length * self._rivals_rows()
+        longest = data.max_length + data.grow_max_length * self._baseline_tokens()
         limit = length_limit(self.model.config.text_config)[0]
         if recipe.grpo is not None and (limit := limit - recipe.grpo.max_new_tokens) < 1:
             raise ValueError(f"{recipe.where('grpo.max_new_tokens')}: so many new tokens leave no room for a prompt")
@@ -79,11 +79,11 @@ class Job:
         self.held_out = None if held_out is None else dataset(held_out)
 
     def _mix(self, sources: Sequence[Source]) -> Mixture:
-        ingredients = [Ingredient(**source.model_dump()) for source in sources]
-        return Mixture(ingredients, self.recipe.data.samples_per_video, self.recipe.train.seed, self.bad.on_error)
+        files = [SampleFile(**source.model_dump()) for source in sources]
+        return Mixture(files, self.recipe.data.samples_per_video, self.recipe.train.seed, self.bad.on_error)
 
-    def _rivals_rows(self) -> int:
-        """How many more rows this framework gives a whole video than Divid's temporal branch has."""
+    def _baseline_tokens(self) -> int:
+        """How many more tokens this method gives a whole video than Divid's temporal branch has."""
         rows, config = self.processor.video_rows, self.model.config
         return config.num_frames * (rows.per_frame - config.temporal_grid**2) + rows.slow_frames * rows.per_slow_frame
 

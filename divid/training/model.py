@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from transformers import set_seed
+from transformers import PreTrainedModel, set_seed
 
 from divid.extras import require
 from divid.hub.checkpoints import model_type
@@ -73,7 +73,7 @@ def load_model(recipe: DividRecipe, conversion: int = CONVERSION) -> Converted:
     return model, processor.match(model.config)
 
 
-def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) -> Any:
+def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) -> PreTrainedModel:
     """Freeze what does not learn, and add the LoRA. Returns the model, or PEFT's wrapper around it."""
     tune, tuned = recipe.tune, model
     for name, weight in model.named_parameters():
@@ -91,14 +91,14 @@ def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) ->
     return tuned
 
 
-def save_model(tuned: Any, processor: DividProcessor, dtype: torch.dtype, folder: Path) -> None:
+def save_model(tuned: PreTrainedModel, processor: DividProcessor, dtype: torch.dtype, folder: Path) -> None:
     """Write a plain model that loads with no PEFT."""
     model = tuned if isinstance(tuned, DividForConditionalGeneration) else tuned.merge_and_unload()
     model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)
 
 
-def _with_lora(model: DividForConditionalGeneration, tune: TuneSection) -> Any:
+def _with_lora(model: DividForConditionalGeneration, tune: TuneSection) -> PreTrainedModel:
     peft = require("peft", extra="train", purpose="tune.lora")
     whole = [
         name

@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     create_model,
     model_validator,
 )
@@ -16,8 +17,8 @@ from pydantic import (
 from divid.data.prompts import Prompts
 from divid.data.samples import Task
 from divid.model.config import DividConfig
-from divid.recipes.schema import Recipe, Section, as_list
-from divid.training.settings import Share, TrainSettings
+from divid.recipes.schema import Section, as_list
+from divid.training.settings import Share, TrainingRecipe
 
 _NOT_SETTINGS = ("sub_configs", "keys_to_ignore_at_inference", "neutral_ids", "format_version")
 _CONFIG_FIELDS: dict[str, Any] = {
@@ -96,11 +97,20 @@ class DataSection(Section):
     validation: Source | None = None
     samples_per_video: PositiveInt = 8
     max_length: PositiveInt = 8192
-    grow_max_length: bool = False  # by the rows that a rival framework adds to a video
-    max_bad_samples: NonNegativeInt = 0
-    skip_bad: bool = False  # any number of them
+    grow_max_length: bool = False  # by the tokens that a baseline adds to a video
+    max_bad_samples: NonNegativeInt | None = 0  # None for any number
     cache: Annotated[bool | _Path, Field(union_mode="left_to_right")] = True  # or a folder other than the default
     cache_gb: PositiveFloat | None = 50
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_release_0_1(cls, given: Any) -> Any:
+        """Its recipes, and the copy in each run's folder, say `skip_bad: true` for `max_bad_samples: null`."""
+        if isinstance(given, dict) and "skip_bad" in given:
+            given = dict(given)
+            if TypeAdapter(bool).validate_python(given.pop("skip_bad")):
+                given["max_bad_samples"] = None
+        return given
 
     @model_validator(mode="after")
     def _check_validation(self) -> Self:
@@ -127,15 +137,13 @@ class GRPOSection(Section):
         return self
 
 
-class DividRecipe(Recipe):
+class DividRecipe(TrainingRecipe):
     """A whole recipe for `divid train`."""
 
-    output: _Path
     imports: Annotated[tuple[_Path, ...], BeforeValidator(as_list)] = ()
     model: ModelSection = ModelSection()
     tune: TuneSection = TuneSection()
     data: DataSection
-    train: TrainSettings = TrainSettings()
     grpo: GRPOSection | None = None
 
     @model_validator(mode="before")

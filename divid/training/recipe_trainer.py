@@ -4,32 +4,33 @@ import gc
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer
+from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from divid.hub.checkpoints import quiet_transformers
 from divid.progress import progress
-from divid.recipes.schema import Recipe
 from divid.recipes.yaml_files import recipe_text
 from divid.storage.files import to_json, write_rows, write_text
 from divid.training.batches import Batches
 from divid.training.checkpoints import TrainingFolder
-from divid.training.settings import TrainSettings
+from divid.training.settings import TrainingRecipe
 
+T = TypeVar("T")
+Collate = Callable[[Any], dict[str, Any]]
 NAMES = "sample_names"
 """The key under which a collator lists where its samples come from, as `file:line`. The model never sees it."""
 
 # A run may resume with other values for these, since none of them changes what it computes.
 _FREE_KEYS = re.compile(
-    r"output|data\.(cache|cache_gb|skip_bad|max_bad_samples|validation)"
+    r"output|data\.(cache|cache_gb|max_bad_samples|validation)"
     r"|train\.(device|device_batch|gradient_checkpointing|workers|validate_first|\w+_every|keep_checkpoints|report_to)"
     r"|train\.timeout_s"
 )
@@ -44,14 +45,16 @@ class RecipeTrainer(Trainer):
 
     Args:
         model: Its `forward` returns a loss.
-        recipe: It has an `output`, and `TrainSettings` as `train`.
+        recipe: What to do, and where to write.
         dataset: Anything with a length and items.
         collate: Makes the model's arguments from a list of items, with their `NAMES`.
         validates: Whether to call `validate` from time to time, and at the end.
     """
 
-    def __init__(self, model: nn.Module, recipe: Any, dataset: Any, collate: Any, *, validates: bool) -> None:
-        settings: TrainSettings = recipe.train
+    def __init__(
+        self, model: nn.Module, recipe: TrainingRecipe, dataset: Sized, collate: Collate, *, validates: bool
+    ) -> None:
+        settings = recipe.train
         self.recipe, self.settings, self.validates = recipe, settings, validates
         self.folder = TrainingFolder(recipe.output)
         self.notes: dict[str, object] = {}  # They go into the run's record.
@@ -71,11 +74,13 @@ class RecipeTrainer(Trainer):
         self._advance: Callable[[float], None] = lambda steps: None
         self._shown_steps, self._log_begun = 0, False
 
-    def arguments(self, items: int) -> Any:
+    def arguments(self, items: int) -> TrainingArguments:
         """The Trainer's arguments."""
         return self.settings.arguments(self.recipe.output, items, validates=self.validates)
 
-    def set_up(self, model: nn.Module, arguments: Any, dataset: Any, collate: Any, held_out: Any) -> None:
+    def set_up(
+        self, model: nn.Module, arguments: TrainingArguments, dataset: Sized, collate: Collate, held_out: Sized | None
+    ) -> None:
         """Construct the Trainer."""
         super().__init__(model, arguments, data_collator=collate, train_dataset=dataset, eval_dataset=held_out)
 
@@ -125,7 +130,7 @@ class RecipeTrainer(Trainer):
         if self.is_world_process_zero():
             print(message, file=sys.stderr, flush=True)
 
-    def gather(self, items: list[Any]) -> list[Any]:
+    def gather(self, items: list[T]) -> list[T]:
         """Every process's items, on each of them."""
         from accelerate.utils import gather_object
 
@@ -182,8 +187,8 @@ class RecipeTrainer(Trainer):
         if self.is_world_process_zero() and self.state.log_history:
             self._append_to_log(self.state.log_history)
 
-    def floating_point_ops(self, inputs: Any) -> int:
-        """Trainer's estimate walks all weights in every pass, and is wrong where rows are shared."""
+    def floating_point_ops(self, inputs: object) -> int:
+        """Trainer's estimate walks all weights in every pass, and is wrong where tokens are shared."""
         return 0
 
     def _append_to_log(self, history: list[dict[str, float]]) -> None:
@@ -227,7 +232,7 @@ class RecipeTrainer(Trainer):
             "nothing of this step was saved. Check those samples, or lower train.learning_rate"
         )
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         return str(self.folder.staging)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -256,7 +261,7 @@ def _share_memory(worker: int) -> None:
     gc.freeze()
 
 
-def _identity(recipe: Recipe) -> dict[str, Any]:
+def _identity(recipe: TrainingRecipe) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}

@@ -11,9 +11,9 @@ def trainer_for(job: Job) -> SupervisedTrainer:
     """Only GRPO imports TRL."""
     if job.recipe.grpo is None:
         return SupervisedTrainer(job)
-    from divid.training.grpo_trainer import ReinforcingTrainer
+    from divid.training.grpo_trainer import GRPORecipeTrainer
 
-    return ReinforcingTrainer(job)
+    return GRPORecipeTrainer(job)
 
 
 def train(recipe: StrPath, overrides: Sequence[str] = ()) -> dict[str, float]:

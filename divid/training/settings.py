@@ -18,13 +18,13 @@ from divid.data.json_files import read_json
 from divid.data.values import choose
 from divid.extras import require
 from divid.recipes.reading import find_file
-from divid.recipes.schema import Section, as_list
+from divid.recipes.schema import Recipe, Section, as_list
 from divid.storage.files import StrPath
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _loggers(given: Any) -> list[str]:
+def _loggers(given: object) -> list[str]:
     return [choose(str(name), INTEGRATION_TO_CALLBACK, "logger") for name in as_list(given)]
 
 
@@ -83,7 +83,7 @@ class TrainSettings(Section):
         return passes
 
     def arguments(
-        self, output: StrPath, items: int, *, validates: bool = False, kind: Any = TrainingArguments, **more: Any
+        self, output: StrPath, items: int, *, validates: bool = False, kind: type = TrainingArguments, **more: object
     ) -> TrainingArguments:
         """The Trainer's arguments for a data set of `items`. Under a launcher, this joins the other processes.
 
@@ -133,6 +133,13 @@ class TrainSettings(Section):
             print(f"note: using 1 of {arguments.n_gpu} GPUs; launch with torchrun to use all", file=sys.stderr)
             arguments._n_gpu = 1
         return arguments
+
+
+class TrainingRecipe(Recipe):
+    """What every recipe that trains a model has."""
+
+    output: Annotated[str, Field(min_length=1)]
+    train: TrainSettings = TrainSettings()
 
 
 def read_deepspeed(name: str) -> dict[str, Any]:

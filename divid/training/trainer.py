@@ -14,12 +14,13 @@ from divid.data.predictions import Prediction, write_predictions
 from divid.model import backbones
 from divid.model.rows.batch import IGNORED
 from divid.ops.diagnosis import backend_for, check_backend
-from divid.training import validation as _validation
+from divid.training import validation
 from divid.training.dataset import Item, collate_text
-from divid.training.features import Frames, hold_still, run_tower
+from divid.training.features import Frames, pin_to_inference, run_tower
 from divid.training.gates import GateMeter
 from divid.training.job import Job
 from divid.training.model import save_model
+from divid.training.recipe import DividRecipe
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
 
 _VIDEOS, PROBLEMS = "videos", "problems"
@@ -33,7 +34,9 @@ def _collate(items: Sequence[Item]) -> dict[str, Any]:
 
 
 class SupervisedTrainer(RecipeTrainer):
-    """Feeds the model from the feature cache, and watches gates, speed, bad samples and held-out answers."""
+    """Feeds the model from the feature cache, and tracks gates, speed, bad samples and held-out answers."""
+
+    recipe: DividRecipe
 
     def __init__(self, job: Job) -> None:
         self.divid, self.processor, self.held_out = job.model, job.processor, job.held_out
@@ -45,7 +48,7 @@ class SupervisedTrainer(RecipeTrainer):
         # With no cache to fill, the tower need see in full only the frames that the model puts on its shortlist.
         self._on_demand = bool(job.model.config.shortlist) and job.dataset.cache is None and not job.recipe.tune.tower
         if self._on_demand:
-            hold_still(job.model.tower)
+            pin_to_inference(job.model.tower)
         self._tokens, self._labels, self._clock = 0, 0, time.perf_counter()
 
     def inputs(self) -> dict[str, str]:
@@ -68,7 +71,7 @@ class SupervisedTrainer(RecipeTrainer):
         self._tokens, self._labels = self._tokens + tokens, self._labels + labels
         step = self.state.global_step + 1
         logged = step % self.settings.log_every == 0 or step == self.args.max_steps
-        with self._gates.watching() if logged else nullcontext():
+        with self._gates.recording() if logged else nullcontext():
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def count(self, inputs: dict[str, Any]) -> tuple[int, int]:
@@ -103,21 +106,21 @@ class SupervisedTrainer(RecipeTrainer):
             batch = self._with_frames(*collate_text(items))
             loss += float(self.model(**batch, num_items_in_batch=1).loss)
             labels += int((batch["labels"] != IGNORED).sum())
-            questions = [_validation.questions_of(item) for item in items]
+            questions = [validation.questions_of(item) for item in items]
             if asked := [sample for item in questions for sample in item.samples]:
-                limit = max(map(_validation.longest_answer, items))
-                texts = _validation.answer(
+                limit = max(map(validation.longest_answer, items))
+                texts = validation.answer(
                     self.model, self.processor, self._with_frames(*collate_text(questions)), limit
                 )
                 predictions += [Prediction(sample.id, text=text) for sample, text in zip(asked, texts, strict=True)]
         predictions = self.gather(predictions)
-        loss, labels = (sum(self.gather([value])) for value in (loss, labels))
+        loss, labels = sum(self.gather([loss])), sum(self.gather([labels]))
         if predictions and self.is_world_process_zero():
             write_predictions(self.folder.path / "validation.jsonl", predictions)
         self._settle_bad_samples(self.state.global_step)
         if not labels:
             raise ValueError(f"{self.folder.path / _SKIPPED}: every validation sample was skipped")
-        figures = {"loss": loss / labels, **_validation.metrics(self.held_out.samples, predictions)}
+        figures = {"loss": loss / labels, **validation.metrics(self.held_out.samples, predictions)}
         self._clock += time.perf_counter() - started
         return figures
 
@@ -136,7 +139,7 @@ class SupervisedTrainer(RecipeTrainer):
         super()._check_step(*args)
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Tokens stay on the host, where the model plans its rows."""
+        """Tokens stay on the host, where the model plans its passes."""
         return self._with_frames(inputs, inputs.pop(_VIDEOS))
 
     def _with_frames(self, batch: dict[str, Any], videos: list[Frames]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from divid.data.predictions import Prediction
 from divid.data.samples import Sample
 from divid.evaluation.benchmark import Benchmark
@@ -31,7 +33,7 @@ def longest_answer(item: Item) -> int:
     return 2 * max(lengths, default=0) + _SPARE_TOKENS
 
 
-def answer(model: Any, processor: DividProcessor, batch: dict[str, Any], max_new_tokens: int) -> list[str]:
+def answer(model: PreTrainedModel, processor: DividProcessor, batch: dict[str, Any], max_new_tokens: int) -> list[str]:
     """The model's greedy answer to each prompt of a batch."""
     inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
     written = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)[:, batch["input_ids"].shape[1] :]

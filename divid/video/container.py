@@ -10,7 +10,7 @@ from av.stream import Discard, Disposition, Stream
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
-from divid.video.limits import MAX_FRAME_PIXELS, check_frame_size
+from divid.video.arguments import MAX_FRAME_PIXELS, check_frame_size
 from divid.video.local import LocalFile
 
 BARE_FORMATS = ("h264", "hevc", "vvc", "m4v", "mpegvideo", "obu", "av1", "mjpeg", "jpeg_pipe")  # With no timestamps.

@@ -9,6 +9,7 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
+from divid.video.arguments import check_frame_count
 from divid.video.container import format_of, packets_of, video_streams
 from divid.video.damage import (
     before_holes,
@@ -18,7 +19,6 @@ from divid.video.damage import (
     promised_duration,
     restore_avi_clock,
 )
-from divid.video.limits import check_frame_count
 from divid.video.local import LocalFile
 
 UNKNOWN = -(2**63)  # FFmpeg's AV_NOPTS_VALUE.

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from divid.storage.files import StrPath
-from divid.video.arguments import checked_rate, checked_window
-from divid.video.limits import MAX_PARTS, check_frame_count
+from divid.video.arguments import MAX_PARTS, check_frame_count, checked_rate, checked_window
 from divid.video.sampling import within
 from divid.video.types import Indices, Pictures, Reel, Size
 

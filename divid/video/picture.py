@@ -48,7 +48,7 @@ def has_alpha(frame: VideoFrame) -> bool:
     return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
 
 
-class Painter:
+class FrameConverter:
     """Scales frames to one size, converting by each frame's own colour matrix and range. Not for sharing by threads."""
 
     def __init__(self, size: Size, orientation: Orientation) -> None:

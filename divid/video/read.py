@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from divid.video.arguments import checked_count, checked_size, checked_times, checked_window
-from divid.video.limits import check_clip_size
+from divid.video.arguments import check_clip_size, checked_count, checked_size, checked_times, checked_window
 from divid.video.sampling import on_screen, spread_evenly
 from divid.video.sources import open_reel
 from divid.video.stream import FrameStream

@@ -17,26 +17,26 @@ def open_reel(source: Source, *, times: Times | None = None, reader: str = "pyav
     """Open a source of any kind, and learn its frames' times."""
     from PIL.Image import Image
 
-    from divid.video import stills as _stills
+    from divid.video import stills
 
     if reader not in READERS:
         raise ValueError(f"reader must be one of {READERS}, got {reader!r}")
     if isinstance(source, np.ndarray):
-        return _stills.from_array(source, times)
+        return stills.from_array(source, times)
     if isinstance(source, str | os.PathLike) and local_path(source).is_dir():
-        return _stills.from_folder(local_path(source), times)
+        return stills.from_folder(local_path(source), times)
     if times is not None:
         cuts = checked_parts(source) if isinstance(source, Sequence) and not isinstance(source, str | bytes) else []
-        if cuts and all(_stills.is_image(cut.path) and (cut.start_s, cut.end_s) == (0, math.inf) for cut in cuts):
-            return _stills.from_files([local_path(cut.path) for cut in cuts], times)
+        if cuts and all(stills.is_image(cut.path) and (cut.start_s, cut.end_s) == (0, math.inf) for cut in cuts):
+            return stills.from_files([local_path(cut.path) for cut in cuts], times)
         raise ValueError("times is only for an array or a folder or list of images; other sources carry their own")
     if isinstance(source, Clip):
-        return _stills.from_array(source.frames, source.times, source.duration)
+        return stills.from_array(source.frames, source.times, source.duration)
     if isinstance(source, Image):
-        return _stills.from_image(source)
+        return stills.from_image(source)
     if isinstance(source, str | os.PathLike | bytes):
         file = LocalFile.of(source)
-        return _stills.from_file(file) or _open_video(file, reader)
+        return stills.from_file(file) or _open_video(file, reader)
     if isinstance(source, Sequence):
         return Joined(checked_parts(source), lambda cut: _open_part(cut, reader))
     raise unknown_source(source)

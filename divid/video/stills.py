@@ -12,8 +12,7 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from divid.storage.files import StrPath
 from divid.storage.versions import check_version, located
-from divid.video.arguments import checked_number, checked_rate, checked_times
-from divid.video.limits import MAX_FRAME_PIXELS, check_frame_size
+from divid.video.arguments import MAX_FRAME_PIXELS, check_frame_size, checked_number, checked_rate, checked_times
 from divid.video.local import LocalFile
 from divid.video.types import Indices, Pictures, Pixels, Seconds, Size, Times
 

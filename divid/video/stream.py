@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from divid.video.limits import check_clip_size
+from divid.video.arguments import check_clip_size
 from divid.video.types import Clip, Indices, Pixels, Reel, Seconds, Size, tell
 
 Frame: TypeAlias = tuple[float, Pixels]  # Its time, and uint8 RGB [height, width, 3].

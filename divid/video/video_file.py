@@ -11,11 +11,11 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from divid.video.arguments import check_frame_size
 from divid.video.decoder import Decoder, Outcome, Run, plan
 from divid.video.index import Index, build_index, damage_note
-from divid.video.limits import check_frame_size
 from divid.video.local import LocalFile
-from divid.video.picture import Orientation, Painter, shown_size
+from divid.video.picture import FrameConverter, Orientation, shown_size
 from divid.video.types import Indices, Pictures, Pixels, Size
 
 _MAX_THREADS = 8
@@ -54,18 +54,18 @@ class Video:
         """Each run's outcome, in order."""
         pixels = sum(run.wanted[-1] - int(self.index.keys[run.key]) + 1 for run in runs) * self.size[0] * self.size[1]
         threads = max(min(_thread_limit(), len(runs), pixels // _PIXELS_PER_THREAD), 1)
-        idle: SimpleQueue[tuple[Decoder, Painter]] = SimpleQueue()
+        idle: SimpleQueue[tuple[Decoder, FrameConverter]] = SimpleQueue()
 
         def decode(run: Run) -> Outcome[Pixels]:
-            decoder, painter = idle.get()
+            decoder, converter = idle.get()
             try:
-                return decoder.decode(run, painter)
+                return decoder.decode(run, converter)
             finally:
-                idle.put((decoder, painter))
+                idle.put((decoder, converter))
 
         with ExitStack() as held:
             for _ in range(threads):
-                idle.put((held.enter_context(Decoder(self.file, self.index)), Painter(size, self.orientation)))
+                idle.put((held.enter_context(Decoder(self.file, self.index)), FrameConverter(size, self.orientation)))
             if threads == 1:
                 yield from map(decode, runs)
                 return

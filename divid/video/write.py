@@ -12,10 +12,10 @@ import numpy as np
 
 from divid.storage.files import StrPath, atomic_file
 from divid.video.arguments import checked_rate, checked_size
-from divid.video.read import frames_at
+from divid.video.read import frames_at, probe, read_at
 from divid.video.sampling import TOLERANCE_S
 from divid.video.sources import open_reel
-from divid.video.types import Pixels, Size, Source
+from divid.video.types import Pixels, Size, Source, Times
 
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
 _ENCODERS = {
@@ -56,12 +56,16 @@ def save_video(path: StrPath, source: Source, *, size: Size | None = None) -> No
     _encode(path, timed(), tick, rate, {"bf": "0"})  # With B-frames, MP4 loses the length of an uneven last frame.
 
 
-def as_jpeg(picture: Pixels) -> str:
-    """In base64."""
+def thumbnails(source: Source, moments: Times, height: int) -> list[str]:
+    """The frames at these moments as JPEGs in base64, for a page. None is over twice as wide or as high as square."""
     from PIL import Image
 
-    Image.fromarray(picture).save(data := io.BytesIO(), "JPEG", quality=80)
-    return base64.b64encode(data.getvalue()).decode()
+    info, encoded = probe(source), []
+    width = int(np.clip(height * info.width / info.height, height / 2, height * 2))
+    for picture in read_at(source, moments, size=(height, width)).frames:
+        Image.fromarray(picture).save(data := io.BytesIO(), "JPEG", quality=80)
+        encoded.append(base64.b64encode(data.getvalue()).decode())
+    return encoded
 
 
 def _encode(

@@ -15,7 +15,6 @@ class Result(NamedTuple):
 
 def run(capsys, *arguments):
     """Run the real entry point in this process, as if it were a new one."""
-    cli._warn_once.cache_clear()
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
         warnings.simplefilter("always", UserWarning)
         patch.setattr(sys, "argv", ["divid", *map(str, arguments)])

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from divid.data import read_samples
-from divid.data import sample_table as _samples
+from divid.data import read_samples, sample_table
 from divid.data.plain_samples import plain_task
 from divid.data.sample_table import TASKS, SampleTable
 from divid.storage.disk_cache import cache_home
@@ -71,7 +70,7 @@ def test_rows_as_divid_writes_them_take_the_quick_way():
 
 
 def test_every_change_of_one_value_reads_as_in_read_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(_samples, "_BATCH_ROWS", 50)
+    monkeypatch.setattr(sample_table, "_BATCH_ROWS", 50)
     rows = [row | {key: value} for key, values in VALUES.items() for value in values for row in GOOD]
     rows = [
         row if row.get("id") != 1 or index % 50 == 3 else row | {"id": f"n{index}"} for index, row in enumerate(rows)

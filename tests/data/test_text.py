@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from divid.data import text_files as _text
+from divid.data import text_files
 from divid.data.json_files import read_entries, read_json, read_rows
 from divid.data.text_files import read_csv, read_lines, read_text
 
@@ -75,7 +75,7 @@ def test_bad_files(file, content, message):
 def test_limits(file):
     with pytest.raises(ValueError, match="over the limit of 10 bytes"):
         read_text(file(CLEAN), limit_bytes=10)
-    long_row = file('{}\n{"a": "' + "x" * _text.MAX_ROW_CHARACTERS + '"}')
+    long_row = file('{}\n{"a": "' + "x" * text_files.MAX_ROW_CHARACTERS + '"}')
     for read in read_rows, read_lines:
         with pytest.raises(ValueError, match=r"f:2: this row has .* characters; the limit"):
             list(read(long_row))
@@ -156,7 +156,7 @@ def test_rows_and_errors_do_not_depend_on_where_the_blocks_end(file, monkeypatch
     path = file(text.encode(encoding))
     whole = outcome()
     for size in range(4, 12):
-        monkeypatch.setattr(_text, "_BLOCK_BYTES", size)
+        monkeypatch.setattr(text_files, "_BLOCK_BYTES", size)
         assert outcome() == whole
 
 
@@ -175,7 +175,7 @@ def test_a_broken_row_of_a_table_is_skipped_but_an_open_quote_is_not(file):
 
 
 def test_a_file_is_never_held_whole(file, monkeypatch):
-    monkeypatch.setattr(_text, "_BLOCK_BYTES", 1 << 12)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1 << 12)
     path = file("[" + ", ".join(['{"text": "' + "x" * 500 + '"}'] * 4000) + "]")
     tracemalloc.start()
     count, (_, peak) = sum(1 for _ in read_rows(path)), tracemalloc.get_traced_memory()

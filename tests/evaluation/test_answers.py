@@ -2,8 +2,7 @@
 import pytest
 
 from divid.data import Prompts
-from divid.evaluation.answers import parse_answer
-from divid.evaluation.choices import parse_choice
+from divid.evaluation.answers import parse_answer, parse_choice
 
 OPTIONS = ["a man", "a dog", "3", "Plan A", "red"]
 

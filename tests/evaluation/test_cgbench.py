@@ -6,7 +6,7 @@ import pytest
 
 from divid.data import Prediction, read_predictions
 from divid.evaluation import evaluate, load_benchmark, score
-from divid.evaluation.cgbench import CGBenchPrompts
+from divid.evaluation.official_prompts import CGBenchPrompts
 from tests.data.rows import write_rows
 from tests.evaluation.runs import parrot, stand_in
 

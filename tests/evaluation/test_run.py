@@ -131,7 +131,7 @@ def test_the_next_video_is_decoded_meanwhile_and_no_more(mixed):
             return super()._decode(sample)
 
     asker = Counting(candidate=parrot("A"), frames=2, max_new_tokens=1, batch_size=1)
-    videos = asker.decode_ahead(group_by_video(load_benchmark(mixed).samples))
+    videos = asker.run(group_by_video(load_benchmark(mixed).samples))
     next(videos)
     assert [decoded.acquire(timeout=60), decoded.acquire(timeout=60)] == [True, True]
     videos.close()  # It waits for all that was begun.

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from divid.lgmr import LGMR, Grounder, LGMRConfig
-from divid.lgmr.blocks import Attention, Rows
+from divid.lgmr.blocks import Attention, Sequences
 from divid.lgmr.features import collate, join_streams
-from divid.lgmr.losses import attention_loss, localization_loss
+from divid.lgmr.modeling import attention_loss, localization_loss
 from tests.lgmr.small import build, example
 
 MODEL = build()
@@ -40,12 +40,12 @@ def test_attention_is_pytorchs_with_positions_on_queries_and_keys_only():
     (x, x_at), (y, y_at), mask = torch.randn(2, 2, 3, 16), torch.randn(2, 2, 7, 16), torch.rand(2, 7) > 0.3
     mask[:, 0] = True
     mixed, weights = theirs(ours.norm(x) + x_at, y + y_at, y, key_padding_mask=~mask)
-    states, log_weights = ours(Rows(x, x_at), Rows(y, y_at, mask), watched=2)
+    states, log_weights = ours(Sequences(x, x_at), Sequences(y, y_at, mask), reported=2)
     torch.testing.assert_close(states, x + mixed)
     torch.testing.assert_close(log_weights.exp(), weights[:, :2])
     normed = ours.norm(x)
     torch.testing.assert_close(
-        Attention.forward(ours, Rows(x, x_at)), x + theirs(normed + x_at, normed + x_at, normed)[0]
+        Attention.forward(ours, Sequences(x, x_at)), x + theirs(normed + x_at, normed + x_at, normed)[0]
     )
 
 

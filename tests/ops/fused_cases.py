@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from divid.ops import fused
-from divid.ops.fused import native as _native
+from divid.ops import fused, fused_kernels
 
 EPS = 1e-6
 
@@ -54,7 +53,9 @@ def random_inputs(seed, dtype, device="cpu"):
 
 def bound_to(kernels):
     """The four operators, calling `kernels` directly."""
-    return SimpleNamespace(**{name: partial(getattr(_native, name), kernels) for name in fused.__all__})
+    return SimpleNamespace(
+        **{name: partial(getattr(fused_kernels, f"launch_{name}"), kernels) for name in fused.__all__}
+    )
 
 
 def run_fused(c, operators=fused):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from divid.ops.int8.layers import Block, Linear
+from divid.ops.int8 import Block, Linear
 
 ACTIVATIONS = {
     "gelu": F.gelu,

@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from divid.ops import Layout, Segment, dual_attention, frame_scores, select_keyframes
-from divid.ops import backends as _backends
+from divid.ops import Layout, Segment, backends, dual_attention, frame_scores, select_keyframes
 from divid.ops.diagnosis import backend_for, check_backend, describe_build
 from tests.ops.cases import Turn, Video, build_case, check, run
 
@@ -55,7 +54,7 @@ def case():
 
 @pytest.fixture(autouse=True)
 def no_warning_yet(monkeypatch):
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(backends, "_warned", set())
 
 
 @pytest.mark.parametrize(("name", "spoil", "error", "message"), FAULTS, ids=[fault[3] for fault in FAULTS])
@@ -154,8 +153,8 @@ def test_the_self_check_passes(any_target):
 
 @pytest.mark.parametrize("fault", [1.001, torch.nan])
 def test_the_self_check_catches_a_wrong_gradient(fault, monkeypatch):
-    right = _backends.Kernels.dual_attention_backward
-    monkeypatch.setattr(_backends.Kernels, "dual_attention_backward", lambda *args: [x * fault for x in right(*args)])
+    right = backends.Kernels.dual_attention_backward
+    monkeypatch.setattr(backends.Kernels, "dual_attention_backward", lambda *args: [x * fault for x in right(*args)])
     verdict = check_backend("cpu", "cpu", torch.float32)
     assert not verdict.passed
     assert verdict.errors["out"] < verdict.tolerance < verdict.errors["k_grad"]

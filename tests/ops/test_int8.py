@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from divid.ops.diagnosis import describe_build
-from divid.ops.int8.layers import Linear, misfit
+from divid.ops.int8 import Linear, misfit
 from tests.ops.cases import Calls
 from tests.ops.int8_cases import (
     ACTIVATIONS,

@@ -7,8 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from divid.ops import backends as _backends
-from divid.ops import dual_attention, frame_scores, select_keyframes
+from divid.ops import backends, dual_attention, frame_scores, select_keyframes
 from tests.ops.cases import GRADS, Calls, Turn, Video, advance, assert_accurate, assert_identical, build_case, run
 
 VIDEO = Video(lead=3, frames=9, stamp_rows=2, frame_rows=8, turns=[Turn(21, 13, 5), Turn(4, 1, 1)])
@@ -92,7 +91,7 @@ def test_a_second_derivative_is_refused(native):
 
 @pytest.mark.parametrize("name", ["out", "keyframes"])
 def test_forward_mode_gives_the_true_tangent_or_an_error(native, name, monkeypatch):
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(backends, "_warned", set())
     case = native.place(build_case([VIDEO]))
     given = case.q, case.features
 
@@ -128,7 +127,7 @@ def test_slices_of_joined_tensors_are_read_in_place(native):
     case = native.place(build_case([VIDEO])).to(dtype=torch.bfloat16)
     names = ("q", "k", "v", "key_k", "key_v", "router_logits", "features")
     sliced = replace(case, **{name: getattr(case, name).tile(2).chunk(2, dim=-1)[1] for name in names})
-    kernels, layout = _backends.kernels(native.backend), (case.layout._table, case.layout._bounds)
+    kernels, layout = backends.kernels(native.backend), (case.layout._table, case.layout._bounds)
     with Calls() as calls:
         kernels.frame_scores(sliced.q, sliced.k, case.frame_of_row, *layout, 1.0)
         kernels.select_keyframes(case.scores, sliced.features, *layout, case.top_k, len(case.keyframes_grad))

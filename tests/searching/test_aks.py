@@ -10,7 +10,6 @@ from divid import evaluation
 from divid.data import Sample, write_samples
 from divid.inference import VideoModel
 from divid.model import from_vlm
-from divid.searching import encoder as _encoder
 from divid.video import Clip, read_frames
 from tests import tiny
 from tests.model import qwen
@@ -46,7 +45,7 @@ def test_each_question_gets_fulls_answer_on_its_own_frames_and_no_frame_is_encod
 
 
 def test_an_evaluation_runs_on_the_chosen_frames(saved, film, encoder, tmp_path, monkeypatch):
-    monkeypatch.setattr(_encoder, "DEFAULT_ENCODER", encoder)
+    monkeypatch.setattr("divid.searching.encoder.DEFAULT_ENCODER", encoder)
     write_samples(tmp_path / "s.jsonl", [Sample(id="a", video=film, query="blue", spans=[(11, 13)])])
     evaluation.evaluate(evaluation.load_benchmark(tmp_path / "s.jsonl"), tmp_path / "out", saved, plots=False)
     (results,) = (tmp_path / "out" / "videos").glob("*.json")

@@ -9,7 +9,6 @@ import divid
 from divid.inference.focus import focused
 from divid.inference.likeness import Likeness
 from divid.plots import plot_evidence
-from divid.searching import encoder as _encoder
 from divid.searching.index import Profile
 from divid.video import read_frames
 from tests.data.command import run
@@ -61,7 +60,7 @@ def test_a_file_that_is_gone_still_answers_from_the_even_spread_and_says_so(long
 
 
 def test_so_does_a_machine_without_the_default_encoder(long, model, monkeypatch):
-    monkeypatch.setattr(_encoder, "DEFAULT_ENCODER", "./absent")
+    monkeypatch.setattr("divid.searching.encoder.DEFAULT_ENCODER", "./absent")
     with pytest.warns(UserWarning, match="cannot be indexed: ./absent"):
         video = divid.load(model, device="cpu").open(long)
     assert video.ask("red", max_new_tokens=1).times == read_frames(long, 16).times.tolist()

@@ -1,4 +1,7 @@
-"""Lists the public API, one fact a line. After adding to it, run: python -m tests.stability.public_api"""
+"""The public API, one fact a line: the commands, what each package exports, and the members that the manual shows.
+
+After adding to it, run: python -m tests.stability.public_api
+"""
 
 import dataclasses
 import importlib
@@ -8,11 +11,18 @@ import re
 from pathlib import Path
 
 import typer
+from pydantic import BaseModel
 
 import divid
-from divid import cli
+from divid.cli.app import app
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
+ROOT = Path(__file__).parents[2]
+PUBLIC_MODULES = ["divid.ops.fused", "divid.ops.int8"]  # besides the packages
+
+
+def manual():
+    return "\n".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
 
 
 def parameters(name, function):
@@ -25,16 +35,20 @@ def parameters(name, function):
         yield f"{name}({place}{stars}{parameter.name}{default.partition(' at 0x')[0]})"
 
 
-def members(name, kind):
+def members(name, kind, code):
     """What Divid's own classes define; what they inherit from libraries is the libraries' promise."""
     own = [base for base in kind.__mro__ if base.__module__.startswith("divid")]
-    annotated = {field for base in own for field in inspect.get_annotations(base)}
-    for member in sorted({member for base in own for member in vars(base)} | annotated):
-        value = inspect.getattr_static(kind, member, None)
+    has_fields = dataclasses.is_dataclass(kind) or issubclass(kind, BaseModel)
+    fields = {field for base in own for field in inspect.get_annotations(base)} if has_fields else set()
+    for member in sorted({member for base in own for member in vars(base)} | fields):
         if member == "__init__" and dataclasses.is_dataclass(kind) and hasattr(kind, "model_type"):
             continue  # A config's arguments are its fields, and transformers' own.
         if member.startswith("_") and member not in ("__init__", "__call__"):
             continue
+        word = {"__init__": rf"{kind.__name__}\(", "__call__": kind.__name__}.get(member, rf"{member}\b")
+        if code is not None and not re.search(rf"\b{word}", code):
+            continue
+        value = inspect.getattr_static(kind, member, None)
         if inspect.isfunction(function := getattr(value, "__func__", value)):
             yield from parameters(f"{name}.{member}", function)
         else:
@@ -50,25 +64,24 @@ def commands(name, command):
         yield from commands(f"{name} {word}", child)
 
 
-def listing():
-    lines, seen = list(commands("$ divid", typer.main.get_command(cli._build()))), set()
-    packages = [
-        found.name
-        for found in pkgutil.walk_packages(divid.__path__, "divid.")
-        if found.ispkg and "._" not in found.name
-    ]
-    for package in ["divid", *packages]:
-        module = importlib.import_module(package)
-        if re.search(r"\b[Ii]nternal\b", module.__doc__):
-            continue  # A door for Divid's other packages, and no promise to users.
-        for export in module.__all__:
-            name, value = f"{package}.{export}", getattr(module, export)
-            lines.append(name)
-            if id(value) not in seen:
-                lines += members(name, value) if inspect.isclass(value) else parameters(name, value)
-            seen.add(id(value))
+def exports():
+    """Each exported object, by its full name."""
+    packages = [found.name for found in pkgutil.walk_packages(divid.__path__, "divid.") if found.ispkg]
+    modules = map(importlib.import_module, ["divid", *packages, *PUBLIC_MODULES])
+    return {f"{one.__name__}.{name}": getattr(one, name) for one in modules for name in getattr(one, "__all__", ())}
+
+
+def listing(*, only_shown):
+    """With `only_shown`, a class's members count only if the manual's code names them."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual(), re.DOTALL)) if only_shown else None
+    lines, seen = list(commands("$ divid", typer.main.get_command(app))), set()
+    for name, value in exports().items():
+        lines.append(name)
+        if id(value) not in seen:
+            lines += members(name, value, code) if inspect.isclass(value) else parameters(name, value)
+        seen.add(id(value))
     return sorted(set(lines))
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in listing()))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in listing(only_shown=True)))

@@ -1,23 +1,29 @@
+import ast
 import re
 from pathlib import Path
 
 import divid
-from tests.stability.public_api import SNAPSHOT, listing
+from tests.stability.public_api import SNAPSHOT, exports, listing, manual
 
-ROOT = Path(__file__).parents[2]
+PROMISED = set(SNAPSHOT.read_text().splitlines())
 
 
 def test_nothing_public_has_changed_or_gone():
-    assert sorted(set(SNAPSHOT.read_text().splitlines()) - set(listing())) == []
+    assert sorted(PROMISED - set(listing(only_shown=False))) == []
 
 
-def test_nothing_has_become_public_by_accident():
-    assert sorted(set(listing()) - set(SNAPSHOT.read_text().splitlines())) == []
-    modules = Path(divid.__file__).parent.rglob("*.py")
-    assert [path for path in modules if not path.name.startswith("_")] == []
+def test_all_that_is_exported_or_shown_is_promised():
+    assert sorted(set(listing(only_shown=True)) - PROMISED) == [], "run: python -m tests.stability.public_api"
 
 
-def test_the_docs_name_every_export():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    exports = {line.rpartition(".")[2] for line in listing() if re.fullmatch(r"divid(\.[a-z]+)*\.\w+", line)}
-    assert sorted(name for name in exports if not re.search(rf"\b{name}\b", manual)) == []
+def test_the_manual_names_every_export():
+    text = manual()
+    assert [name for name in exports() if not re.search(rf"\b{name.rpartition('.')[2]}\b", text)] == []
+
+
+def test_a_package_only_lists_its_names():
+    for file in Path(divid.__file__).parent.rglob("__init__.py"):
+        defined = [
+            node for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        ]
+        assert not defined, file

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from divid.data.datasets.catalogue import read_dataset
-from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.candidates import FilterLog
 from divid.tempgcap.leakage import HeldOut
 from divid.tempgcap.recipe import Leakage, Source
 from divid.tempgcap.sources import read_source
@@ -25,9 +25,9 @@ SPELLINGS = [
 
 
 def verdict(leakage, sources=(), **fields):
-    ledger = Ledger()
-    kept = HeldOut(Leakage(**leakage), sources).keep_out([candidate(**fields)], ledger)
-    return "kept" if kept else ledger.dropped[0]["filter"]
+    log = FilterLog()
+    kept = HeldOut(Leakage(**leakage), sources).keep_out([candidate(**fields)], log)
+    return "kept" if kept else log.dropped[0]["filter"]
 
 
 @pytest.mark.parametrize("listed", SPELLINGS)
@@ -137,12 +137,14 @@ def test_real_benchmarks_hold_out_the_videos_that_they_share_with_didemo(shared)
     """NExT-GQA and DiDeMo both draw on Flickr, and spell a video's name differently."""
     folder = shared / "data" / "annotations"
     held_out = HeldOut(Leakage(benchmarks={"nextgqa": folder / "nextgqa", "rextime": folder / "rextime"}), [])
-    rows = read_source("sub1", Source(name="d", format="didemo", annotations=folder / "didemo/val_data.json"), Ledger())
-    assert held_out.keep_out(rows, Ledger()) == []
+    rows = read_source(
+        "sub1", Source(name="d", format="didemo", annotations=folder / "didemo/val_data.json"), FilterLog()
+    )
+    assert held_out.keep_out(rows, FilterLog()) == []
 
     samples = [each for split in ("val", "test") for each in read_dataset("nextgqa", folder / "nextgqa", split)]
     flickr = {sample.id.partition("_")[0] for sample in samples}
     videos = sorted({row.video for row in rows})
-    kept = held_out.keep_out([candidate(video=video) for video in videos], Ledger())
+    kept = held_out.keep_out([candidate(video=video) for video in videos], FilterLog())
     assert [each.video for each in kept] == [video for video in videos if video.split("_")[1] not in flickr]
     assert 0 < len(kept) < len(videos)

@@ -9,8 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, LlavaConfig, LlavaProcessor
 
 from divid.hub.encoders import ImageEncoder, TextEncoder
-from divid.tempgcap.captioners import ChatCaptioner, TarsierCaptioner, load_captioner
-from divid.tempgcap.judge import Judge
+from divid.tempgcap.networks import ChatCaptioner, Judge, TarsierCaptioner, load_captioner
 from tests import tiny
 from tests.tempgcap.inputs import SMALL, Built, film, save, source
 

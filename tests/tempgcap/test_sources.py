@@ -3,14 +3,14 @@ import math
 
 import pytest
 
-from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.candidates import FilterLog
 from divid.tempgcap.recipe import Source
 from divid.tempgcap.sources import read_source
 from tests.tempgcap.inputs import Built, film, source, tarsier_row
 
 
-def read(tmp_path, rows, subset="sub3", ledger=None, **settings):
-    return read_source(subset, Source(**source(tmp_path, rows, **settings)), ledger or Ledger())
+def read(tmp_path, rows, subset="sub3", log=None, **settings):
+    return read_source(subset, Source(**source(tmp_path, rows, **settings)), log or FilterLog())
 
 
 def test_tarsier_rows_are_detailed_captions_of_a_file_or_a_stretch_of_it(tmp_path):
@@ -21,14 +21,14 @@ def test_tarsier_rows_are_detailed_captions_of_a_file_or_a_stretch_of_it(tmp_pat
         tarsier_row("d.mp4", start_frame=0, end_frame=100),
         tarsier_row("e.mp4", ""),
     ]
-    found = read(tmp_path, rows, ledger=(ledger := Ledger()), format="tarsier")
+    found = read(tmp_path, rows, log=(log := FilterLog()), format="tarsier")
     assert [(each.video, each.span) for each in found] == [
         ("a.mp4", None),
         ("b.mp4", (65, 70)),
         ("c.mp4", (2, math.inf)),
     ]
     assert (found[0].caption, found[0].detailed, found[0].dataset) == ("Whole.", True, "VATEX")
-    assert [(row["video"], row["filter"]) for row in ledger.dropped] == [
+    assert [(row["video"], row["filter"]) for row in log.dropped] == [
         ("d.mp4", "bad_record"),
         ("e.mp4", "bad_record"),
     ]

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import divid
 from divid.data import Prompts, to_messages
-from divid.tempgcap.candidates import Ledger
+from divid.tempgcap.candidates import FilterLog
 from divid.tempgcap.recipe import JUDGE_PROMPT, Sub1
 from divid.tempgcap.sub1 import _cut, apply_rules
 from tests import tiny
@@ -26,8 +26,8 @@ from tests.video.clips import encode, numbers, steady
     ],
 )
 def test_rules(caption, expected):
-    kept = apply_rules([candidate(caption=caption)], Sub1(), ledger := Ledger())
-    assert [row["filter"] for row in ledger.dropped] == expected
+    kept = apply_rules([candidate(caption=caption)], Sub1(), log := FilterLog())
+    assert [row["filter"] for row in log.dropped] == expected
     assert len(kept) == (not expected)
 
 

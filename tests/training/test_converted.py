@@ -11,7 +11,7 @@ import divid
 from divid.model.loading.version_1 import VERSION_1_SETTINGS
 from divid.training.dry_run import describe
 from divid.training.job import Job
-from divid.training.run import trainer_for as DividTrainer
+from divid.training.run import trainer_for
 from tests import tiny
 from tests.model.test_conversion import make_smolvlm, saved
 from tests.training import runs
@@ -69,7 +69,7 @@ def test_with_no_cache_only_shortlisted_frames_are_seen_in_full_and_the_loss_is_
             seen.extend(len(frame[0]) == tiny.FRAME_SIZE for frame in options["pixel_values"])
 
         job.model.tower.vision.register_forward_hook(watch, with_kwargs=True)
-        trainer = DividTrainer(job)
+        trainer = trainer_for(job)
         job.model.register_forward_hook(lambda *_: in_full.setdefault(cache, sum(seen)) and None)
         return trainer.run()
 
@@ -96,4 +96,4 @@ def test_the_lora_recipes_fit_a_converted_vlm(workspace, tmp_path, recipe):
     job = Job(ROOT / recipe if "/" in recipe else recipe, [*changes, "train={steps: 2, workers: 0, device: cpu}"])
     text = describe(job)
     assert "lora: " in text and "routers: " in text and "projectors" not in text
-    assert DividTrainer(job).run()["step"] == 2
+    assert trainer_for(job).run()["step"] == 2

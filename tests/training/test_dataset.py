@@ -9,7 +9,7 @@ import torch
 from divid.data import read_samples, recast, to_messages
 from divid.training import VideoDataset, collate
 from divid.training.batches import Batches
-from divid.training.items import Ingredient, Mixture, items_of
+from divid.training.items import Mixture, SampleFile, items_of
 from tests import tiny
 from tests.training import runs
 
@@ -58,7 +58,7 @@ def test_windows_and_parts_of_one_file_are_different_videos(workspace, built, tm
 
 def test_items_are_even_and_never_hold_a_sample_twice(workspace, built, tmp_path):
     rows = [{"video": "0.mp4", "query": f"q{n}", "spans": [[0, 1]]} for n in range(9)]
-    source = Ingredient(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), root=str(workspace), repeat=3)
+    source = SampleFile(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), root=str(workspace), repeat=3)
     dataset = VideoDataset(Mixture([source], 8, 0, None), built[1])
     items = [[sample.id for sample in item.samples] for item in dataset]
     assert sorted(len(set(ids)) for ids in items) == [4, 4, 4, 5, 5, 5]
@@ -67,7 +67,7 @@ def test_items_are_even_and_never_hold_a_sample_twice(workspace, built, tmp_path
 
 def test_a_source_is_recast_and_a_fraction_of_it_is_drawn_without_repeats(tmp_path):
     rows = [runs.ROWS[2] | {"id": n} for n in range(10)]
-    source = Ingredient(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), task="grounding", repeat=1.3)
+    source = SampleFile(file=str(runs.write_rows(tmp_path / "s.jsonl", rows)), task="grounding", repeat=1.3)
     samples = [sample for item in Mixture([source], 8, 0, None) for sample in item]
     assert {(sample.task, sample.query) for sample in samples} == {("grounding", "Who?")}
     assert sorted(Counter(sample.id for sample in samples).values()) == [1] * 7 + [2] * 3
@@ -117,19 +117,19 @@ def test_items_and_their_order_are_those_of_the_first_release(tmp_path, size, se
     rows = [runs.ROWS[2] | {"id": n, "video": f"{pick('abcd')}.mp4", "end": pick([None, None, 5])} for n in range(40)]
     first = str(runs.write_rows(tmp_path / "a.jsonl", rows))
     second = str(runs.write_rows(tmp_path / "b.jsonl", [*runs.ROWS, *rows[:5]]))
-    sources = [Ingredient(first, repeat=2.3), Ingredient(second, repeat=2), Ingredient(first, task="grounding")]
-    sources.append(Ingredient(first, repeat=0.5))
+    sources = [SampleFile(first, repeat=2.3), SampleFile(second, repeat=2), SampleFile(first, task="grounding")]
+    sources.append(SampleFile(first, repeat=0.5))
     mixture, expected = Mixture(sources, size, seed, None), first_releases_items(sources, size, seed)
     assert list(mixture) == list(pickle.loads(pickle.dumps(mixture))) == expected
     assert len(pickle.dumps(mixture)) < 2000
     assert sum(mixture.task_counts(), Counter()) == Counter(sample.task for item in expected for sample in item)
-    assert items_of(read_samples(second), size, seed, None) == first_releases_items([Ingredient(second)], size, seed)
+    assert items_of(read_samples(second), size, seed, None) == first_releases_items([SampleFile(second)], size, seed)
     epoch = [index for [index] in Batches(items=300, size=1, passes=300, seed=seed)]
     assert epoch == np.random.default_rng([seed, 0]).permutation(300).tolist()
 
 
 def test_each_rank_looks_for_its_own_share_of_the_videos(workspace, tmp_path):
     rows = [runs.ROWS[0] | {"id": n, "video": name} for n, name in enumerate(["a", "0.mp4", "b", ["0.mp4", "c"]])]
-    mixture = Mixture([Ingredient(runs.write_rows(tmp_path / "s.jsonl", rows), workspace)], 8, 0, None)
+    mixture = Mixture([SampleFile(runs.write_rows(tmp_path / "s.jsonl", rows), workspace)], 8, 0, None)
     lines = [[problem.split(":")[1] for problem in mixture.missing(rank, 2)] for rank in range(2)]
     assert lines == [["1"], ["3", "4"]]

@@ -87,8 +87,8 @@ def test_zero_2_killed_while_saving_resumes_to_the_same_weights(launch, tmp_path
 def test_a_rank_whose_samples_are_all_skipped_does_not_hang_the_other(run, launch, workspace, tmp_path, zero2):
     rows = [*runs.ROWS[:3], *({"video": f"gone-{n}.mp4", "query": "q", "spans": [[0, 1]]} for n in range(2))]
     data = f"data.train={{file: {runs.write_rows(tmp_path / 'some.jsonl', rows)}, root: {workspace}}}"
-    run(data, "data.skip_bad=true", name="alone")
-    codes, errors = launch(data, "data.skip_bad=true", zero2, ranks=2)
+    run(data, "data.max_bad_samples=null", name="alone")
+    codes, errors = launch(data, "data.max_bad_samples=null", zero2, ranks=2)
     assert codes == [0, 0], errors
     assert runs.log(tmp_path / "out")[-1]["skipped"] == 2
     runs.assert_same_weights(tmp_path / "out", tmp_path / "alone", atol=1e-5)

@@ -84,7 +84,7 @@ def test_a_bad_sample_is_left_out_of_rewards_and_loss(run, workspace, grpo, tmp_
     changes = [*grpo, f"data.train={runs.write_rows(tmp_path / 's.jsonl', rows)}", "train={steps: 2, global_batch: 1}"]
     with pytest.raises(ValueError, match=r"s.jsonl:2: .*cut.mp4"):
         run(*changes, name="stopped")
-    assert run(*changes, "data.skip_bad=true")["skipped"] == 1
+    assert run(*changes, "data.max_bad_samples=null")["skipped"] == 1
     bad, good = sorted(runs.log(tmp_path / "out"), key=lambda line: "reward" in line)
     assert "reward" not in bad and bad["grad_norm"] == 0 < good["grad_norm"]
 

@@ -10,12 +10,12 @@ import divid
 from divid.data import read_predictions
 from divid.evaluation import grounding_metrics
 from divid.model.config import SELECTIONS
-from divid.ops import diagnosis as _diagnosis
+from divid.ops import diagnosis
 from divid.training import VideoDataset, collate
 from divid.training.dry_run import describe
 from divid.training.job import Job
 from divid.training.model import part_of
-from divid.training.run import trainer_for as DividTrainer
+from divid.training.run import trainer_for
 from tests.training import runs
 
 
@@ -31,7 +31,7 @@ def test_the_trainer_takes_the_steps_of_a_plain_loop(workspace, reference):
     model.tower.requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3, weight_decay=0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
-    trainer = DividTrainer(Job(workspace / "recipe.yaml", ["train.device_batch=4"]))
+    trainer = trainer_for(Job(workspace / "recipe.yaml", ["train.device_batch=4"]))
     for indices, line in zip(trainer.get_train_dataloader().batch_sampler, runs.log(reference), strict=True):
         loss = model(**collate([dataset[index] for index in indices])).loss
         loss.backward()
@@ -63,7 +63,7 @@ def test_gradient_checkpointing_runs_layers_again_and_changes_nothing(workspace,
     job = Job(workspace / "recipe.yaml", [f"output={tmp_path}/out", "train.gradient_checkpointing=true"])
     calls = []
     job.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    DividTrainer(job).run()
+    trainer_for(job).run()
     assert len(calls) == 2 * 4 * 4
     runs.assert_same_weights(tmp_path / "out", reference, atol=1e-5)
 
@@ -203,13 +203,13 @@ def test_a_bad_sample_stops_the_run_with_its_line(run, workspace, tmp_path, row,
 
 def test_skipped_samples_are_counted_once_and_logged(run, workspace, tmp_path, capsys):
     samples = runs.write_rows(tmp_path / "s.jsonl", [runs.ROWS[0], *(row for row, _ in BAD_ROWS)])
-    assert run(f"data.train={{file: {samples}, root: {workspace}}}", "data.skip_bad=true")["skipped"] == 5
+    assert run(f"data.train={{file: {samples}, root: {workspace}}}", "data.max_bad_samples=null")["skipped"] == 5
     problems = [json.loads(line)["problem"] for line in (tmp_path / "out/skipped.jsonl").read_text().splitlines()]
     assert sorted(problem.split(": ")[0] for problem in problems) == [f"{samples}:{line}" for line in range(2, 7)]
     assert capsys.readouterr().err.count("warning: skipped") == 5
     runs.write_rows(samples, [BAD_ROWS[0][0]])
     with pytest.raises(ValueError, match="every sample was skipped"):
-        run(f"data.train={samples}", "data.skip_bad=true", name="none")
+        run(f"data.train={samples}", "data.max_bad_samples=null", name="none")
 
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])
@@ -225,13 +225,13 @@ def test_a_step_that_is_not_finite_is_named_and_not_saved(workspace, tmp_path, w
 
     job.model.connector.register_forward_hook(spoil)
     with pytest.raises(ValueError, match=rf"the {what} is not finite on {workspace}/train.jsonl:3;"):
-        DividTrainer(job).run()
+        trainer_for(job).run()
     for checkpoint in (tmp_path / "out").glob("checkpoint-*"):
         assert all(weight.isfinite().all() for weight in runs.weights(checkpoint).values())
 
 
 def test_wrong_kernels_stop_the_run_before_its_first_step(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(_diagnosis._TOLERANCES, torch.float32, 1e-12)
+    monkeypatch.setitem(diagnosis._TOLERANCES, torch.float32, 1e-12)
     with pytest.raises(ValueError, match="kernels are wrong on cpu"):
         run()
     assert not (tmp_path / "out/log.jsonl").exists()

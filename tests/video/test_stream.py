@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from divid.video import read_frames
-from divid.video import video_file as _video
+from divid.video import read_frames, video_file
 from divid.video.read import stream_frames
 from tests.video.clips import FASTSTART, OPEN_GOP, assert_true_times, encode, packet_positions, picture, steady
 
@@ -17,8 +16,8 @@ EDGES = steady(200)
 
 @pytest.fixture(params=[1, 3], ids=["one decoder", "three decoders"], autouse=True)
 def decoders(request, monkeypatch):
-    monkeypatch.setattr(_video, "_thread_limit", lambda: request.param)
-    monkeypatch.setattr(_video, "_PIXELS_PER_THREAD", 1)
+    monkeypatch.setattr(video_file, "_thread_limit", lambda: request.param)
+    monkeypatch.setattr(video_file, "_PIXELS_PER_THREAD", 1)
 
 
 @pytest.fixture(scope="module")

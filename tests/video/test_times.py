@@ -9,8 +9,7 @@ import av
 import numpy as np
 import pytest
 
-from divid.video import VideoInfo, probe, read_frames
-from divid.video import video_file as _video
+from divid.video import VideoInfo, probe, read_frames, video_file
 from divid.video.read import frame_times, read_at
 from tests.video.clips import (
     MILLISECOND,
@@ -156,8 +155,8 @@ def test_a_rewritten_file_is_indexed_again(tmp_path):
 def test_threads_change_nothing(tmp_path, monkeypatch, name):
     path = encode(tmp_path / name, steady(400), options=OPEN_GOP)
     alone = read_frames(path, 11)
-    monkeypatch.setattr(_video, "_PIXELS_PER_THREAD", 1)
-    monkeypatch.setattr(_video, "_thread_limit", lambda: 3)
+    monkeypatch.setattr(video_file, "_PIXELS_PER_THREAD", 1)
+    monkeypatch.setattr(video_file, "_thread_limit", lambda: 3)
     np.testing.assert_array_equal(read_frames(path, 11).frames, alone.frames)
 
 

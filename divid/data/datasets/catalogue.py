@@ -5,12 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from divid.data.datasets import chats as _chats
-from divid.data.datasets import grounding as _grounding
-from divid.data.datasets import momentor as _momentor
-from divid.data.datasets import mvbench as _mvbench
-from divid.data.datasets import questions as _questions
-from divid.data.datasets import videomme as _videomme
+from divid.data.datasets import chats, grounding, momentor, mvbench, questions, videomme
 from divid.data.datasets.records import Records
 from divid.data.samples import Sample, id_problems, make_sample
 from divid.data.text_files import OnError, stop
@@ -36,41 +31,41 @@ SHARED_NAMES = {"mvbench"}  # Their folders hold different videos under one name
 
 # The first split of each is the one to convert unless another is named.
 DATASETS: Mapping[str, Mapping[str, _Split]] = {
-    "activitynet_captions": _splits(_grounding.activitynet_captions, "train val_1 val_2", "{}.json"),
-    "activitynet_qa": _splits(_questions.activitynet_qa, "train val test", "{}_q.json"),
-    "cgbench": _splits(_questions.cgbench, "mini", "cgbench_mini.json")
-    | _splits(_questions.cgbench, "full", "cgbench.json"),
-    "charades_sta": _splits(_grounding.charades_sta, "train test", "charades_sta_{}.txt"),
-    "deve_qa": _splits(_questions.deve_qa, "train val test", "DeVE-QA_{}.json"),
-    "didemo": _splits(_grounding.didemo, "train val test", "{}_data.json"),
+    "activitynet_captions": _splits(grounding.activitynet_captions, "train val_1 val_2", "{}.json"),
+    "activitynet_qa": _splits(questions.activitynet_qa, "train val test", "{}_q.json"),
+    "cgbench": _splits(questions.cgbench, "mini", "cgbench_mini.json")
+    | _splits(questions.cgbench, "full", "cgbench.json"),
+    "charades_sta": _splits(grounding.charades_sta, "train test", "charades_sta_{}.txt"),
+    "deve_qa": _splits(questions.deve_qa, "train val test", "DeVE-QA_{}.json"),
+    "didemo": _splits(grounding.didemo, "train val test", "{}_data.json"),
     "hacs": {
-        "train": _Split(partial(_grounding.hacs, subset="training"), _HACS),
-        "val": _Split(partial(_grounding.hacs, subset="validation"), _HACS),
+        "train": _Split(partial(grounding.hacs, subset="training"), _HACS),
+        "val": _Split(partial(grounding.hacs, subset="validation"), _HACS),
     },
-    "llava_pretrain": _splits(_chats.llava, "train", "blip_laion_cc_sbu_558k.json"),
-    "llava_video": _splits(_chats.llava, "train", "*_processed.json"),
-    "momentor": {part: _Split(_momentor.momentor, [file]) for part, file in _momentor.PARTS.items()}
+    "llava_pretrain": _splits(chats.llava, "train", "blip_laion_cc_sbu_558k.json"),
+    "llava_video": _splits(chats.llava, "train", "*_processed.json"),
+    "momentor": {part: _Split(momentor.momentor, [file]) for part, file in momentor.PARTS.items()}
     | {
         "captions_1m": _Split(
-            partial(_momentor.momentor_captions, count=1_000_000), [*_momentor.PARTS.values()], is_folder=True
+            partial(momentor.momentor_captions, count=1_000_000), [*momentor.PARTS.values()], is_folder=True
         )
     },
-    "msrvtt_qa": _splits(_questions.msrvtt_qa, "train val", "{}_qa.json")
-    | _splits(_questions.msrvtt_qa, "test", "test_qa.json", "msrvtt_qa.json"),
-    "msvd_qa": _splits(_questions.msvd_qa, "train val", "{}_qa.json")
-    | _splits(_questions.msvd_qa, "test", "test_qa.json", "msvd_qa.json"),
-    "mvbench": {"test": _Split(_mvbench.mvbench, ["action_sequence.json", "json/action_sequence.json"], is_folder=True)}
+    "msrvtt_qa": _splits(questions.msrvtt_qa, "train val", "{}_qa.json")
+    | _splits(questions.msrvtt_qa, "test", "test_qa.json", "msrvtt_qa.json"),
+    "msvd_qa": _splits(questions.msvd_qa, "train val", "{}_qa.json")
+    | _splits(questions.msvd_qa, "test", "test_qa.json", "msvd_qa.json"),
+    "mvbench": {"test": _Split(mvbench.mvbench, ["action_sequence.json", "json/action_sequence.json"], is_folder=True)}
     | {
-        task: _Split(partial(_mvbench.mvbench_task, task=task), [f"{task}.json", f"json/{task}.json"])
-        for task in _mvbench.TASKS
+        task: _Split(partial(mvbench.mvbench_task, task=task), [f"{task}.json", f"json/{task}.json"])
+        for task in mvbench.TASKS
     },
-    "nextgqa": _splits(_questions.nextgqa, "val test", "{}.csv"),
-    "nextqa": _splits(_questions.nextqa, "train val test", "{}.csv"),
-    "qvhighlights": _splits(_grounding.qvhighlights, "train val", "highlight_{}_release.jsonl"),
-    "rextime": _splits(_questions.rextime, "val", "rextime_val.jsonl", "rextime_val.json"),
-    "videomme": {"test": _Split(_videomme.videomme, _VIDEOMME)}
-    | {length: _Split(partial(_videomme.videomme, lengths=(length,)), _VIDEOMME) for length in _videomme.LENGTHS},
-    "webvid": _splits(_chats.webvid, "train val", "results_*_{}.csv"),
+    "nextgqa": _splits(questions.nextgqa, "val test", "{}.csv"),
+    "nextqa": _splits(questions.nextqa, "train val test", "{}.csv"),
+    "qvhighlights": _splits(grounding.qvhighlights, "train val", "highlight_{}_release.jsonl"),
+    "rextime": _splits(questions.rextime, "val", "rextime_val.jsonl", "rextime_val.json"),
+    "videomme": {"test": _Split(videomme.videomme, _VIDEOMME)}
+    | {length: _Split(partial(videomme.videomme, lengths=(length,)), _VIDEOMME) for length in videomme.LENGTHS},
+    "webvid": _splits(chats.webvid, "train val", "results_*_{}.csv"),
 }
 
 

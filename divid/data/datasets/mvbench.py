@@ -60,7 +60,7 @@ def mvbench_task(path: Path, on_error: OnError, task: str) -> Records:
             yield line, fields | {"answer": _last_letter(row["answer"], row["candidates"])} | _shown(row, folder)
 
 
-def _last_letter(answer: Any, candidates: Iterable[Any]) -> str:
+def _last_letter(answer: object, candidates: Iterable[Any]) -> str:
     letters = dict(zip(map(to_text, candidates), string.ascii_uppercase, strict=False))
     if to_text(answer) not in letters:
         raise ValueError(f"the answer {answer!r:.60} is none of the candidates")

@@ -32,7 +32,7 @@ _NEXT_TYPES = {  # The official scorer joins the questions on what came before (
 }
 
 
-def _index(value: Any, count: int) -> int:
+def _index(value: object, count: int) -> int:
     if (index := whole(value)) >= count:
         raise ValueError(f"expected an index from 0 to {count - 1}, not {index}")
     return index

@@ -29,7 +29,7 @@ def reading(path: Path, line: int, on_error: OnError = stop) -> Iterator[None]:
         on_error(error)
 
 
-def whole(value: Any) -> int:
+def whole(value: object) -> int:
     """A whole number, which is often part of a video's name."""
     text = to_text(value).removesuffix(".0")
     if not text.isdecimal():
@@ -37,7 +37,7 @@ def whole(value: Any) -> int:
     return int(text)
 
 
-def video_name(value: Any) -> str:
+def video_name(value: object) -> str:
     """What a reader builds a video's path around. An empty one would still make a path, and a wrong one."""
     if not (name := to_text(value)):
         raise ValueError("the video's name is empty")

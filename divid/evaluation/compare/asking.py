@@ -5,14 +5,14 @@ from contextlib import nullcontext
 
 from pydantic import BaseModel
 
-from divid.bench.timing import model_clock
 from divid.evaluation.candidate import seeded
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Case
-from divid.evaluation.compare.feature_cache import FeatureMemory
+from divid.evaluation.compare.feature_cache import FeatureCache
 from divid.inference.model import VideoModel
 from divid.inference.toolkit import next_tokens, open_clip
 from divid.inference.video import Video
 from divid.model.processing.script import Script
+from divid.timing import model_clock
 from divid.video.types import Clip
 
 _PLAIN_TOKENS = 32
@@ -22,7 +22,7 @@ class Outcome(BaseModel):
     """Only a video's first case has more than `replies`."""
 
     replies: list[str]  # one for each of the case's questions
-    wait_s: float | None = None  # for the first of them
+    wait_s: float | None = None  # the latency of the first of them
     plain_replies: list[str] = []  # the source's
     tokens: list[list[int]] = []  # the method's first choice at each token of those
 
@@ -31,7 +31,7 @@ class Asker:
     """How every method is asked."""
 
     def __init__(self, loaded: Sequence[VideoModel], max_new_tokens: int, encoder: str | None) -> None:
-        self._most, self._encoder, self.memory = max_new_tokens, encoder, FeatureMemory()
+        self._most, self._encoder, self.memory = max_new_tokens, encoder, FeatureCache()
         for one in loaded:
             self.memory.serve(one.model.tower)
         self._cold = list(loaded)
@@ -65,7 +65,7 @@ class Asker:
         return Outcome(replies=replies, wait_s=wait_s, plain_replies=plain, tokens=tokens)
 
     def _warm_up(self, loaded: VideoModel, clip: Clip, question: str) -> None:
-        """What is done once, such as quantising a tower or loading AKS's encoder, is no part of a wait."""
+        """What is done once, such as quantising a tower or loading AKS's encoder, is no part of the latency."""
         with self.memory.set_aside():
             one_frame = Clip(clip.frames[:1], clip.times[:1], clip.duration)
             open_clip(loaded, one_frame, encoder=self._encoder).ask(question, max_new_tokens=2)

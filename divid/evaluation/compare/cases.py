@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,12 @@ from PIL import Image, ImageDraw, ImageFont
 
 from divid.data.prompts import Prompts
 from divid.data.samples import Sample, read_samples
-from divid.evaluation.answers import normalise
-from divid.evaluation.choices import parse_choice
+from divid.evaluation.answers import normalise, parse_choice
 from divid.storage.disk_cache import digest
 from divid.storage.versions import located
 from divid.video.fingerprint import fingerprint
 from divid.video.read import read_frames
-from divid.video.types import Clip
+from divid.video.types import Clip, Source
 
 SIGN_QUESTION = "What word is written on the yellow sign?"
 PLAIN_QUESTIONS = (
@@ -60,7 +59,7 @@ class Question(NamedTuple):
 class Case:
     """One set of frames and its questions. A video's `first` case is timed, and gets the plain questions too."""
 
-    source: Any
+    source: Source
     content: str  # its fingerprint
     start: float | None = None
     end: float | None = None
@@ -103,7 +102,7 @@ def cases_of(inputs: Sequence[Path], signs: int) -> list[Case]:
     return list({case.key: case for cases in found for case in cases}.values())
 
 
-def _readable(source: Any, start: float | None = None, end: float | None = None) -> str:
+def _readable(source: Source, start: float | None = None, end: float | None = None) -> str:
     read_frames(source, 1, size=(16, 16), start=start, end=end)
     return fingerprint(source)
 
@@ -124,6 +123,7 @@ def _of_samples(path: Path) -> Iterator[Case]:
         groups.setdefault(sample.video_key, []).append(sample)
     for samples in groups.values():
         first, questions = samples[0], tuple(Question(str(s.question), str(s.answer), s.options) for s in samples)
+        assert first.source is not None
         with located(first.where):
             content = _readable(first.source, first.start, first.end)
         yield Case(source=first.source, content=content, start=first.start, end=first.end, questions=questions)

@@ -3,24 +3,25 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from divid.model.vision.feeding import FedTower
 
-class FeatureMemory:
+
+class FeatureCache:
     """The features of every frame that the towers which it serves have seen. They must all have the same weights."""
 
     def __init__(self) -> None:
         self._features: dict[object, Tensor] = {}
         self._unsorted: list[tuple[object, Tensor, Tensor]] | None = None
 
-    def serve(self, tower: Any) -> None:
+    def serve(self, tower: FedTower) -> None:
         forward = tower.forward
         kind = tower.grid, tower.config.int8_tower, getattr(tower, "share", None)
 
-        def remembering(pixels: Tensor, size: int, grid: Any = None) -> Tensor:
+        def remembering(pixels: Tensor, size: int | None = None, grid: tuple[int, int] | None = None) -> Tensor:
             how = kind, size, grid
             if self._unsorted is not None:
                 self._unsorted.append((how, pixels, features := forward(pixels, size, grid)))
@@ -30,7 +31,7 @@ class FeatureMemory:
                 self._features.update(zip((keys[i] for i in new), forward(pixels[new], size, grid), strict=True))
             return torch.stack([self._features[key] for key in keys])
 
-        tower.forward = remembering
+        tower.forward = remembering  # type: ignore[method-assign, assignment]
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -1,17 +1,28 @@
-"""The methods to compare: Divid in each of its settings, and the rivals that are matched to each."""
+"""The methods to compare: Divid in each of its settings, and rivals whose budget gives the LLM as many FLOPs."""
 
+import copy
 import json
+import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from divid.data.values import choose
-from divid.evaluation.compare.budgets import Workload
 from divid.inference.model import VideoModel
 from divid.inference.settings import MODEL_SETTINGS, typed_setting
+from divid.model.config import DividConfig
+from divid.model.counting import count_flops
+from divid.model.modeling import DividForConditionalGeneration
+from divid.model.running import evaluating
+from divid.model.variants.budgeted.budget import frames_kept
 from divid.storage.disk_cache import digest
 from divid.storage.versions import located
+from divid.video.types import Clip
 
 NAMES = {"full": "Full", "slow_fast": "Slow-Fast", "divid": "Divid", "aks": "AKS", "tome": "ToMe", "aim": "AIM"}
 _SET_HERE = {"framework": "--method", "budget": "Divid's FLOPs", "num_frames": "--frames"}
@@ -21,8 +32,45 @@ Settings = dict[str, Any]
 Varied = Mapping[str, Sequence[Any]]
 
 
+class Workload(NamedTuple):
+    """What the FLOPs are counted on."""
+
+    clip: Clip
+    question: str
+
+    def flops(self, loaded: VideoModel) -> int:
+        """From a run on made-up features, since the count depends on no value."""
+        model, tower = loaded.model, loaded.model.tower
+        pictures = frames_kept(model.config, tower.pictures) * tower.pictures
+        inputs = loaded.processor(self.question, self.clip, num_frames=pictures)
+        shape = len(inputs.pop("pixel_values")), tower.grid**2, tower.width
+        features = torch.randn(shape, device=model.device, dtype=model.dtype)
+        with evaluating(model, torch.no_grad):
+            return count_flops(model, **inputs, tower_features=features, use_cache=True, logits_to_keep=1).total
+
+    def rivals_flops(self, source: VideoModel, settings: dict[str, Any]) -> int:
+        """The same on the meta device, where it costs no arithmetic. A tower's savings do not reach the count."""
+        config = DividConfig(**source.model.config.to_dict() | settings | {"shortlist": 0, "change_threshold": 0})
+        with torch.device("meta"):
+            model = DividForConditionalGeneration._from_config(config, dtype=torch.float32).eval()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*back end")
+            return self.flops(VideoModel(model, copy.copy(source.processor).match(config)))
+
+    def fit(self, source: VideoModel, settings: dict[str, Any], target: int) -> tuple[float, int]:
+        """The budget, in whole frames or tokens, whose FLOPs come nearest to `target`; and those."""
+        config, pictures = source.model.config, source.model.tower.pictures
+        steps = frames_kept(config, pictures) if settings["framework"] == "aks" else config.keyframe_grid**2
+        flops = cache(lambda kept: self.rivals_flops(source, settings | {"budget": kept / steps}))
+        over = 1 + bisect_left(range(1, steps), target, key=flops)
+        kept = min(over, max(over - 1, 1), key=lambda kept: abs(flops(kept) - target))
+        return kept / steps, flops(kept)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class Contender:
+    """A method under some settings: one row of the comparison."""
+
     name: str
     settings: Settings  # for `divid.load`
     flops: int
@@ -51,7 +99,7 @@ def read_varied(given: Mapping[str, str]) -> Varied:
 
 def methods_of(
     source: VideoModel, load: Callable[[Settings], VideoModel], wanted: Sequence[str], varied: Varied, work: Workload
-) -> list[Method]:
+) -> list[Contender]:
     """The source, which is Full with no saving, and then those that are `wanted`. All run on the source's weights."""
 
     def sharing(settings: Settings) -> VideoModel:
@@ -59,10 +107,10 @@ def methods_of(
         loaded.model.load_state_dict(source.model.state_dict(keep_vars=True), strict=False, assign=True)
         return loaded
 
-    def rival(name: str, settings: Settings, flops: int) -> Method:
-        return Method(name=name, settings=settings, flops=flops, loaded=sharing(settings))
+    def rival(name: str, settings: Settings, flops: int) -> Contender:
+        return Contender(name=name, settings=settings, flops=flops, loaded=sharing(settings))
 
-    methods = [Method(name="Source", settings={}, flops=work.rivals_flops(source, {}), loaded=source)]
+    methods = [Contender(name="Source", settings={}, flops=work.rivals_flops(source, {}), loaded=source)]
     for index, own in enumerate(_combinations({name: values for name, values in varied.items() if name != _OF_AIM})):
         ours = sharing(settings := {"framework": "divid"} | own)
         config, target, told = ours.model.config, work.flops(ours), _spelt(own)
@@ -70,7 +118,7 @@ def methods_of(
         if "full" in wanted and not index:
             methods.append(rival("Full", {"framework": "full"} | savings, methods[0].flops))
         if "divid" in wanted:
-            methods.append(Method(name=f"Divid{told}", settings=settings, flops=target, loaded=ours))
+            methods.append(Contender(name=f"Divid{told}", settings=settings, flops=target, loaded=ours))
         if "slow_fast" in wanted:  # It sees as many frames in full as Divid's tower does, or as each layer takes.
             names = ("temporal_grid", "keyframe_grid", "shortlist", "coarse_size")
             slow = {"framework": "slow_fast", "num_keyframes": config.shortlist or config.num_keyframes}

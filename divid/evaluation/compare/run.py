@@ -1,6 +1,5 @@
 """A comparison's run and its folder. The methods take turns on each case, so that a busy machine slows all alike."""
 
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,13 +8,11 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from divid.bench.tables import Row
 from divid.data.values import choose
 from divid.evaluation.candidate import describe, seeded
 from divid.evaluation.compare.asking import Asker, Outcome
-from divid.evaluation.compare.budgets import Workload
 from divid.evaluation.compare.cases import Case, cases_of
-from divid.evaluation.compare.methods import NAMES, Method, methods_of, read_varied
+from divid.evaluation.compare.methods import NAMES, Contender, Workload, methods_of, read_varied
 from divid.evaluation.compare.summary import summarise
 from divid.inference.model import VideoModel
 from divid.inference.settings import load_with
@@ -27,6 +24,7 @@ from divid.searching.encoder import Matcher
 from divid.storage.disk_cache import digest
 from divid.storage.files import remove, write_json, write_text
 from divid.storage.run_folder import RunFolder
+from divid.tables import Row
 from divid.video.types import Clip
 
 _VERSION = 1
@@ -45,10 +43,10 @@ class _Folder(RunFolder):
     def has_results(self) -> bool:
         return any(self.path.glob("outcomes/[!.]*.json"))
 
-    def file(self, case: Case, method: Method) -> Path:
+    def file(self, case: Case, method: Contender) -> Path:
         return self.path / "outcomes" / f"{digest(case.key, method.key)[:20]}.json"
 
-    def read(self, case: Case, method: Method) -> Outcome | None:
+    def read(self, case: Case, method: Contender) -> Outcome | None:
         if not (file := self.file(case, method)).exists():
             return None
         try:
@@ -109,11 +107,11 @@ def _read(source: VideoModel, case: Case) -> Clip:
     return Script(source.processor).read(case.source, start=case.start, end=case.end)
 
 
-def _run(asker: Asker, methods: Sequence[Method], cases: Sequence[Case], folder: _Folder) -> list[list[Outcome]]:
+def _run(asker: Asker, methods: Sequence[Contender], cases: Sequence[Case], folder: _Folder) -> list[list[Outcome]]:
     """Each method's outcome on each case. The source comes first."""
     outcomes: list[list[Outcome]] = [[] for _ in methods]
     clip = None
-    for done, case in enumerate(track(cases, "Comparing"), 1):
+    for case in track(cases, "Comparing"):
         if case.first:
             asker.memory.clear()
             clip = None
@@ -124,6 +122,4 @@ def _run(asker: Asker, methods: Sequence[Method], cases: Sequence[Case], folder:
                 outcome = asker.outcome(method.loaded, case, case.shown(clip), sources)
                 write_text(folder.file(case, method), outcome.model_dump_json())
             own.append(outcome)
-        if not sys.stderr.isatty():  # A job's log shows no bar.
-            print(f"{done:,} of {len(cases):,} cases are done", file=sys.stderr, flush=True)
     return outcomes

@@ -6,24 +6,24 @@ from statistics import fmean
 
 import numpy as np
 
-from divid.bench.tables import Row, markdown
 from divid.evaluation.compare.asking import Outcome
 from divid.evaluation.compare.cases import Case
-from divid.evaluation.compare.methods import Method
+from divid.evaluation.compare.methods import Contender
 from divid.evaluation.report import intervals
+from divid.tables import Row, markdown
 
 _Z = 1.959964  # for 95%
 
 
-def summarise(method: Method, cases: Sequence[Case], own: Sequence[Outcome], source: Sequence[Outcome]) -> Row:
-    """Each figure is [value, low, high]. A percentage has its 95% interval, and the wait its shortest and longest."""
+def summarise(method: Contender, cases: Sequence[Case], own: Sequence[Outcome], source: Sequence[Outcome]) -> Row:
+    """Each figure is [value, low, high]. A percentage has its 95% interval, and the latency its least and most."""
     right, same, shares = list[bool](), list[bool](), list[float]()
     for case, ours, theirs in zip(cases, own, source, strict=True):
         for question, reply, sources in zip(case.questions, ours.replies, theirs.replies, strict=True):
             right.append(question.is_right(reply))
             same.append(question.reading(reply) == question.reading(sources))
         shares += [100 * np.equal(*pair).mean().item() for pair in zip(ours.tokens, theirs.tokens, strict=True)]
-    waits = [outcome.wait_s for outcome in own if outcome.wait_s is not None]
+    latencies = [outcome.wait_s for outcome in own if outcome.wait_s is not None]
     return {
         "method": method.name,
         "settings": method.settings,
@@ -31,10 +31,10 @@ def summarise(method: Method, cases: Sequence[Case], own: Sequence[Outcome], sou
         "right": wilson(sum(right), len(right)),
         "same_answer": wilson(sum(same), len(same)),
         "same_token": [fmean(shares), *intervals({"": np.array(shares)}, range(len(shares)))[""]],
-        "wait_s": [fmean(waits), min(waits), max(waits)],
+        "wait_s": [fmean(latencies), min(latencies), max(latencies)],
         "questions": len(right),
         "plain_questions": len(shares),
-        "videos": len(waits),
+        "videos": len(latencies),
     }
 
 
@@ -59,9 +59,9 @@ def as_text(rows: Sequence[Row]) -> str:
             "right (%)": ranged(row["right"]),
             "same answer (%)": ranged(row["same_answer"]),
             "same token (%)": ranged(row["same_token"]),
-            "wait (s)": ranged(row["wait_s"], 1 if row["wait_s"][0] >= 10 else 2),
+            "latency (s)": ranged(row["wait_s"], 1 if row["wait_s"][0] >= 10 else 2),
         }
         for row in rows
     ]
     counts = "Videos: {videos:,}. Questions: {questions:,}, and {plain_questions:,} plain ones".format(**rows[0])
-    return f"{counts}. In brackets are 95% intervals, and the range of the waits.\n\n{markdown(table)}"
+    return f"{counts}. In brackets are 95% intervals, and the range of the latencies.\n\n{markdown(table)}"

@@ -1,6 +1,7 @@
 """Answering and scoring questions that see the same video, which is encoded once."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,12 +16,17 @@ from divid.inference.video import Video
 from divid.model.processing.messages import Media
 from divid.model.processing.script import Script
 from divid.model.processing.tokens import Tokens, pad
+from divid.model.rows.cache import DividCache
 from divid.model.running import evaluating
 from divid.video.types import Clip
 
+_ALWAYS = ("max_new_tokens", "min_new_tokens", "num_beams", "repetition_penalty", "no_repeat_ngram_size")
+_SAMPLING = ("temperature", "top_p", "top_k")
+_MAX_NEW_TOKENS = 1024
+
 
 @dataclass
-class Viewing:
+class SharedVideo:
     """What `first` shows, for it and for every other question that shows the same."""
 
     loaded: VideoModel
@@ -77,8 +83,25 @@ class Viewing:
         return Clip(np.concatenate([clip.frames for clip in clips]), times, float(starts[-1]))
 
     @cached_property
-    def _cache(self) -> Any:
+    def _cache(self) -> DividCache:
         *system, _ = Question("", system=self.first.system, texts=[""]).messages()
         messages = [*system, {"role": "user", "content": [{"type": "video", "video": self._clip}]}]
         inputs = self.loaded.processor.apply_chat_template(messages, tokenize=True, num_frames=len(self._clip.times))
         return self.loaded.model.encode_video(**inputs)
+
+
+def generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Greedy, unless the task gives a temperature over 0 or asks to sample."""
+    if unused := sorted(set(given) - {*_ALWAYS, *_SAMPLING, "do_sample", "until"}):
+        warnings.warn(f"Divid does not use these generation_kwargs: {', '.join(unused)}", stacklevel=1)
+    temperature = given.get("temperature")
+    sampling = bool(given.get("do_sample", temperature)) and temperature != 0
+    options = {name: given[name] for name in _ALWAYS + _SAMPLING * sampling if given.get(name) is not None}
+    return {"max_new_tokens": _MAX_NEW_TOKENS, "do_sample": sampling, **options}
+
+
+def cut(text: str, until: str | list[str] | None) -> str:
+    """Up to the first stop. lmms-eval gives tasks that name none a blank line, which its Qwen models ignore too."""
+    for stop in [until] if isinstance(until, str) else until or ():
+        text = text if stop in ("", "\n\n") else text.partition(stop)[0]
+    return text

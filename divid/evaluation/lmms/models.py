@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from lmms_eval.api.instance import Instance
 from lmms_eval.api.model import lmms
 
-from divid.evaluation.lmms.answering import Viewing
-from divid.evaluation.lmms.options import cut, generation_options
+from divid.evaluation.lmms.answering import SharedVideo, cut, generation_options
 from divid.evaluation.lmms.questions import Question, by_video, from_messages, from_text
 from divid.inference.model import load
 from divid.progress import progress
@@ -49,40 +49,40 @@ class _Model(lmms):
         self.__dict__.pop("_loaded", None)
         super().clean()
 
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
         return self._answer(map(self._question, requests), [self._generation(request) for request in requests])
 
-    def generate_until_multi_round(self, requests: Sequence[Any]) -> list[list[str]]:
+    def generate_until_multi_round(self, requests: Sequence[Instance]) -> list[list[str]]:
         return [self._rounds(request) for request in requests]
 
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
         """Despite the name, lmms-eval wants the loss, and chooses the lowest."""
         scores: dict[int, tuple[float, bool]] = {}
-        for viewing, group in self._viewings(map(self._question, requests), len(requests)):
+        for video, group in self._videos(map(self._question, requests), len(requests)):
             targets = [(requests[index].args[1], self._document(requests[index])) for index in group]
             answers = [target if isinstance(target, str) else str(target(doc)) for target, doc in targets]
-            with located(viewing.first.where):
-                scores.update(zip(group, viewing.losses(list(group.values()), answers), strict=True))
+            with located(video.first.where):
+                scores.update(zip(group, video.losses(list(group.values()), answers), strict=True))
         return [scores[index] for index in range(len(requests))]
 
     def _answer(self, questions: Iterable[Question], generation: Sequence[dict[str, Any]]) -> list[str]:
         texts: dict[int, str] = {}
-        for viewing, group in self._viewings(questions, len(generation)):
+        for video, group in self._videos(questions, len(generation)):
             while waiting := [index for index in group if index not in texts]:
                 given = generation[waiting[0]]
                 alike = [index for index in waiting if generation[index] == given]
-                with located(viewing.first.where):
-                    answers = viewing.answers([group[i] for i in alike], self.batch_size, generation_options(given))
+                with located(video.first.where):
+                    answers = video.answers([group[i] for i in alike], self.batch_size, generation_options(given))
                 texts.update(zip(alike, (cut(answer, given.get("until")) for answer in answers), strict=True))
         return [texts[index] for index in range(len(generation))]
 
-    def _viewings(self, questions: Iterable[Question], count: int) -> Iterator[tuple[Viewing, dict[int, Question]]]:
+    def _videos(self, questions: Iterable[Question], count: int) -> Iterator[tuple[SharedVideo, dict[int, Question]]]:
         with progress("Answering", count) as advance:
             for group in by_video(questions):
-                yield Viewing(self._loaded, next(iter(group.values())), self._frames, self._focus), group
+                yield SharedVideo(self._loaded, next(iter(group.values())), self._frames, self._focus), group
                 advance(len(group))
 
-    def _rounds(self, request: Any) -> list[str]:
+    def _rounds(self, request: Instance) -> list[str]:
         """The task makes each question from the answers so far, until it says that it is done."""
         question, generation = self._question(request), [self._generation(request)]
         answers, notes, number = self._answer([question], generation), None, 1
@@ -93,17 +93,17 @@ class _Model(lmms):
                 return list(answers)
             answers, number = [*answers, *self._answer([following], generation)], number + 1
 
-    def _document(self, request: Any) -> Any:
+    def _document(self, request: Instance) -> Any:
         number, task, split = request.args[-3:]
         return self.task_dict[task][split][number]
 
-    def _question(self, request: Any) -> Question:
+    def _question(self, request: Instance) -> Question:
         raise NotImplementedError
 
-    def _generation(self, request: Any) -> dict[str, Any]:
+    def _generation(self, request: Instance) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _next_round(self, request: Any, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
+    def _next_round(self, request: Instance, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
         raise NotImplementedError
 
 
@@ -112,13 +112,13 @@ class ChatModel(_Model):
 
     is_simple = False
 
-    def _question(self, request: Any) -> Question:
+    def _question(self, request: Instance) -> Question:
         return from_messages(_where(request), request.args[1](self._document(request)))
 
-    def _generation(self, request: Any) -> dict[str, Any]:
+    def _generation(self, request: Instance) -> dict[str, Any]:
         return request.args[2]
 
-    def _next_round(self, request: Any, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
+    def _next_round(self, request: Instance, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
         messages, done, answers, notes = request.args[1](self._document(request), **so_far)
         return None if done else from_messages(_where(request), messages), answers, notes
 
@@ -126,16 +126,16 @@ class ChatModel(_Model):
 class SimpleModel(_Model):
     """With `--force_simple`. A request is (context, generation_kwargs or a target, doc_to_visual, ...)."""
 
-    def _question(self, request: Any) -> Question:
+    def _question(self, request: Instance) -> Question:
         return from_text(_where(request), request.args[0], request.args[2](self._document(request)))
 
-    def _generation(self, request: Any) -> dict[str, Any]:
+    def _generation(self, request: Instance) -> dict[str, Any]:
         return request.args[1]
 
-    def _next_round(self, request: Any, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
+    def _next_round(self, request: Instance, so_far: dict[str, Any]) -> tuple[Question | None, list[str], Any]:
         visuals, text, done, answers, notes = request.args[3](self._document(request), **so_far)
         return None if done else from_text(_where(request), text, visuals), answers, notes
 
 
-def _where(request: Any) -> str:
+def _where(request: Instance) -> str:
     return f"{request.task_name}, document {request.doc_id}"

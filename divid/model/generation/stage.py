@@ -12,8 +12,7 @@ from divid.model.rows.cache import Conversation, DividCache
 from divid.model.rows.frames import Frames
 from divid.model.rows.plan import Plan
 from divid.model.rows.store import RowStore
-from divid.ops.capture import overwrite
-from divid.ops.layout import Layout, Segment
+from divid.ops.layout import Layout, Segment, overwrite
 
 
 class Bucket(NamedTuple):

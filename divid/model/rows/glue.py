@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from divid.ops.fused.operators import add_rms_norm, swiglu
+from divid.ops.fused import add_rms_norm, swiglu
 
 _WHOLE = "_divid_joined"  # On the first of the parameters that lie side by side: the tensor that they make up.
 

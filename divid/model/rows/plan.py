@@ -9,7 +9,7 @@ from torch import Tensor
 from divid.model.rows.positions import Angles, Rotary
 from divid.model.rows.projecting import Projecting
 from divid.model.rows.store import KeyValues, RowStore
-from divid.ops.fused.operators import rotate_and_store
+from divid.ops.fused import rotate_and_store
 from divid.ops.layout import Layout
 
 

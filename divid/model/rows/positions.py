@@ -13,7 +13,7 @@ from torch import Tensor
 from divid.model.backbones.language import position_axes
 from divid.model.rows.frames import Indices, VideoRows
 from divid.model.rows.grids import Framing, Grid, shrunk
-from divid.ops.fused.operators import rotate
+from divid.ops.fused import rotate
 
 
 class Placement(NamedTuple):

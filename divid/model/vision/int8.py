@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from divid.ops.int8.layers import Block, Linear, misfit
+from divid.ops.int8 import Block, Linear, misfit
 
 
 class Int8Tower:

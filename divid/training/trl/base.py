@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from divid.extras import require
 from divid.model.loading.folders import load_pretrained
@@ -14,12 +15,15 @@ from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.script import Script
 from divid.model.running import unwrapped
+from divid.storage.files import StrPath
 from divid.training.trl.head import add_head
 
 trl = require("trl", extra="trl", purpose="Training with TRL")
 
 
-def model_and_processor(model: Any, processor: Any, args: Any) -> tuple[Any, DividProcessor]:
+def model_and_processor(
+    model: PreTrainedModel | StrPath, processor: DividProcessor | None, args: TrainingArguments
+) -> tuple[PreTrainedModel, DividProcessor]:
     """Both as objects. A name is opened as `divid.load` opens it, with `model_init_kwargs` as its settings."""
     if isinstance(model, str | os.PathLike):
         model, own = load_pretrained(model, **{"dtype": torch.float32} | (args.model_init_kwargs or {}))
@@ -31,14 +35,14 @@ def model_and_processor(model: Any, processor: Any, args: Any) -> tuple[Any, Div
     return model, processor
 
 
-def refuse(args: Any, why: str, *names: str) -> None:
+def refuse(args: TrainingArguments, why: str, *names: str) -> None:
     """Stop if any of these settings is on."""
     for name in names:
         if getattr(args, name, None):
             raise ValueError(f"{name} does not work with Divid: {why}")
 
 
-def tokenizer_for_trl(model: Any, processor: DividProcessor) -> Any:
+def tokenizer_for_trl(model: PreTrainedModel, processor: DividProcessor) -> PreTrainedTokenizerBase:
     """What TRL gets while it sets up. From a processor it would expect images, and a template that it can probe."""
     stops = torch.tensor(model.generation_config.eos_token_id or [], dtype=torch.int64).view(-1).tolist()
     if (stop := Script(processor).stop_id) not in stops:  # The probe would find the end of a turn.
@@ -48,12 +52,12 @@ def tokenizer_for_trl(model: Any, processor: DividProcessor) -> Any:
     return tokenizer
 
 
-def needs_reference(model: Any, options: dict[str, Any]) -> bool:
+def needs_reference(model: PreTrainedModel, options: dict[str, Any]) -> bool:
     """Under PEFT, TRL gets the reference by switching adapters."""
     return model is unwrapped(model) and options.get("peft_config") is None
 
 
-def frozen_copy(model: Any) -> Any:
+def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
     """The reference. TRL would load it by name, which a conversion or a model that is only in memory lacks."""
     patched = {name: vars(model).pop(name) for name in ("forward", "_original_forward") if name in vars(model)}
     try:
@@ -62,14 +66,14 @@ def frozen_copy(model: Any) -> Any:
         vars(model).update(patched)
 
 
-def tower_learns(model: Any) -> bool:
+def tower_learns(model: PreTrainedModel) -> bool:
     return any(weight.requires_grad for weight in unwrapped(model).tower.parameters())
 
 
 class DividMixin:
     """Comes before one of TRL's trainers among the bases."""
 
-    model: Any
+    model: PreTrainedModel
     accelerator: Any
     train_dataset: Any
 
@@ -93,7 +97,7 @@ class DividMixin:
     def _send_telemetry(self) -> None:
         """Divid reports to nobody."""
 
-    def _models(self) -> list[Any]:
+    def _models(self) -> list[DividForConditionalGeneration]:
         both = (self.model, getattr(self, "ref_model", None))
         return [unwrapped(self.accelerator.unwrap_model(model)) for model in both if model is not None]
 

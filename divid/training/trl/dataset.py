@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from divid.data.prompts import Prompts
 from divid.data.samples import Sample, read_samples
@@ -10,13 +10,16 @@ from divid.data.tasks import to_messages
 from divid.extras import require
 from divid.storage.files import StrPath
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 Row = Mapping[str, Any]
 Chat = list[dict[str, Any]]
 
 _UNREAD = ("image", "images", "videos", "tools", "chat_template_kwargs")
 
 
-def to_dataset(samples: StrPath | Iterable[Sample], prompts: Prompts) -> Any:
+def to_dataset(samples: StrPath | Iterable[Sample], prompts: Prompts) -> "Dataset":
     """A `datasets.Dataset` for `SFTTrainer` or `GRPOTrainer`. It names the videos, and decodes none.
 
     Args:

@@ -1,14 +1,19 @@
 """GRPO, in which a group's completions share one encoded video, in sampling and in the loss."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel, TrainingArguments
 
+from divid.model.processing.processor import DividProcessor
+from divid.model.processing.script import Script
 from divid.model.rows.batch import IGNORED
 from divid.model.running import evaluating, unwrapped
+from divid.model.vision.feeding import FedTower
+from divid.storage.files import StrPath
 from divid.training.trl.base import (
     DividMixin,
     frozen_copy,
@@ -19,10 +24,11 @@ from divid.training.trl.base import (
     tower_learns,
     trl,
 )
-from divid.training.trl.dataset import Row, check_columns
-from divid.training.trl.prompts import Round
+from divid.training.trl.dataset import Chat, Row, chat_of, check_columns
+from divid.video.types import Clip
 
 _ROWS = "rows"  # In a pass's inputs: the place of each of its sequences in the round.
+_SOURCES = ("path", "url", "video", "image")
 
 
 class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
@@ -32,7 +38,13 @@ class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
     _step: int
 
     def __init__(
-        self, model: Any, reward_funcs: Any, args: Any = None, *, processing_class: Any = None, **options: Any
+        self,
+        model: PreTrainedModel | StrPath,
+        reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]],
+        args: TrainingArguments | None = None,
+        *,
+        processing_class: DividProcessor | None = None,
+        **options: Any,
     ) -> None:
         args = args or trl.GRPOConfig("divid-GRPO")
         refuse(args, "only its own `generate` samples from it", "use_vllm", "use_transformers_continuous_batching")
@@ -59,7 +71,7 @@ class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
         self._rounds: dict[bool, Any] = {}  # Evaluation may come between two passes over a round of training.
         self._rows: Sequence[int] = ()
 
-    def _add_reference(self, reference: Any) -> None:
+    def _add_reference(self, reference: PreTrainedModel) -> None:
         from trl.models import prepare_deepspeed
 
         if self.args.disable_dropout:
@@ -107,13 +119,13 @@ class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
         with evaluating(self.model, torch.no_grad), self.accelerator.autocast():
             return super()._generate_single_turn(prompt_ids, images, inputs, *args)
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def _compute_loss(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
         self._rows = inputs[_ROWS]
         return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
         self,
-        model: Any,
+        model: PreTrainedModel,
         input_ids: Tensor,
         attention_mask: Tensor,
         logits_to_keep: int,
@@ -134,3 +146,58 @@ class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
             log_probs.append(output.log_probs[:, -logits_to_keep:])
             entropies.append(output.entropy[:, -logits_to_keep:])
         return torch.cat(log_probs).to(input_ids.device), torch.cat(entropies).to(input_ids.device), None
+
+
+class Prompt(NamedTuple):
+    """A row's chat, with its videos decoded."""
+
+    chat: Chat
+    clips: tuple[Clip, ...]
+
+
+class Round:
+    """The prompts of one round of sampling, for TRL to cut into passes. Each video is decoded once.
+
+    Args:
+        rows: The data set's, one for each completion.
+        processor: The model's.
+        tower: A frozen one, whose features then serve sampling, the reference and the loss. Or None.
+    """
+
+    def __init__(self, rows: Sequence[Row], processor: DividProcessor, tower: FedTower | None) -> None:
+        self._processor, self._tower = processor, tower
+        self._clips: dict[str, Clip] = {}
+        self._features: dict[tuple[Clip, ...], Tensor] = {}
+        self._prompts = [self._decode(chat_of(row, "prompt")) for row in rows]
+
+    def inputs(self, rows: Sequence[int]) -> dict[str, Any]:
+        """All that the processor returns for these rows, padded on the left."""
+        prompts = [self._prompts[row] for row in rows]
+        chats = [prompt.chat for prompt in prompts]
+        inputs = dict(self._processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=True))
+        if self._tower is None or "pixel_values" not in inputs:
+            return inputs
+        pixels, frames = inputs.pop("pixel_values"), inputs["video_layout"][:, 2:].tolist()
+        videos = {prompt.clips: slice(*own) for prompt, own in zip(prompts, frames, strict=True) if prompt.clips}
+        for clips, own in videos.items():
+            if clips not in self._features:
+                grid = inputs["frame_layout"][own.start, :2] if "frame_layout" in inputs else None
+                with evaluating(self._tower, torch.no_grad):
+                    self._features[clips] = self._tower(pixels[own], grid=grid)
+        return inputs | {"tower_features": torch.cat([self._features[clips] for clips in videos])}
+
+    def _decode(self, chat: Chat) -> Prompt:
+        clips = []
+        for parts in (message["content"] for message in chat):
+            for index, part in enumerate(parts):
+                key = next((key for key in _SOURCES if key in part), None)
+                options = {name: part[name] for name in ("start", "end", "times") if name in part}
+                if key is None or part.keys() != {"type", key, *options}:  # Text, or what the processor will refuse.
+                    continue
+                source = part[key]
+                name = repr((source if isinstance(source, str | bytes | list) else id(source), options))
+                if name not in self._clips:
+                    self._clips[name] = Script(self._processor).read(source, **options)
+                clips.append(self._clips[name])
+                parts[index] = {"type": part["type"], "video": clips[-1]}
+        return Prompt(chat, tuple(clips))

@@ -1,7 +1,7 @@
 """The log-probabilities that TRL asks of a model with `fused_lm_head=True`.
 
-TRL computes them from a backbone's hidden state at every column. Divid keeps none for a video's rows, which its
-sequences share. So TRL's own head, which never holds all logits at once, gets the rows that predict a label alone.
+TRL computes them from a backbone's hidden state at every column. Divid keeps none for a video's tokens, which its
+sequences share. So TRL's own head, which never holds all logits at once, gets only the states that predict a label.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from divid.extras import require
@@ -22,7 +23,7 @@ require("trl", extra="trl", purpose="Training with TRL")
 from trl.trainer.utils import add_fused_lm_head  # noqa: E402
 
 
-def add_head(model: Any, autocast: Callable[[], AbstractContextManager[Any]], **options: Any) -> None:
+def add_head(model: PreTrainedModel, autocast: Callable[[], AbstractContextManager[Any]], **options: Any) -> None:
     """Put this in place of what `add_fused_lm_head(model, **options)` did to the model's `forward`."""
 
     @wraps(type(model).forward)
@@ -39,7 +40,7 @@ def add_head(model: Any, autocast: Callable[[], AbstractContextManager[Any]], **
 class _Head:
     """All that TRL's head needs of a model. Its backbone returns the rows that it is given."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.config, self.get_output_embeddings = model.config, model.get_output_embeddings
 
     def base_model(self, rows: Tensor, use_cache: bool) -> BaseModelOutput:
@@ -49,7 +50,7 @@ class _Head:
         raise NotImplementedError
 
 
-def _score(model: Any, options: dict[str, Any], labels: Tensor, **inputs: Any) -> Any:
+def _score(model: PreTrainedModel, options: dict[str, Any], labels: Tensor, **inputs: Any) -> Any:
     """TRL's figures for each token, [batch, length - 1], with zeros where the next token has no label."""
     labelled = labels != IGNORED
     if (voters := inputs.get("voter_mask")) is not None and (labelled & voters.to(labels.device).bool()).any():
@@ -68,7 +69,7 @@ def _score(model: Any, options: dict[str, Any], labels: Tensor, **inputs: Any) -
     return output
 
 
-def _last_hidden(model: Any, columns: int, inputs: dict[str, Any]) -> Tensor:
+def _last_hidden(model: PreTrainedModel, columns: int, inputs: dict[str, Any]) -> Tensor:
     """What the model gives its own head for the last `columns`."""
     own, model.lm_head = model.lm_head, nn.Identity()
     try:

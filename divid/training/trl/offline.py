@@ -1,14 +1,16 @@
 """TRL's trainers that learn from given answers: supervised fine-tuning, and DPO."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel, TrainingArguments
 
 from divid.model.processing.processor import DividProcessor
 from divid.model.rows.batch import IGNORED
+from divid.storage.files import StrPath
 from divid.training.trl.base import (
     DividMixin,
     frozen_copy,
@@ -30,9 +32,16 @@ class _OfflineMixin(DividMixin):
 class SFTTrainer(_OfflineMixin, trl.SFTTrainer):  # type: ignore[name-defined]
     """`trl.SFTTrainer` for rows of `messages`, or of `prompt` and `completion`. Only answers are learnt."""
 
-    def __init__(self, model: Any, args: Any = None, *, processing_class: Any = None, **options: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel | StrPath,
+        args: TrainingArguments | None = None,
+        *,
+        processing_class: DividProcessor | None = None,
+        **options: Any,
+    ) -> None:
         args = args or trl.SFTConfig("divid-SFT")
-        refuse(args, "it packs rows itself, and computes no padding", "packing", "eval_packing", "padding_free")
+        refuse(args, "it packs tokens itself, and computes no padding", "packing", "eval_packing", "padding_free")
         refuse(args, "the processor's template writes every chat", "chat_template_path")
         if getattr(args, "completion_only_loss", None) is False:
             raise ValueError("completion_only_loss=False does not work with Divid: a prompt votes, so it has no label")
@@ -47,10 +56,16 @@ class SFTTrainer(_OfflineMixin, trl.SFTTrainer):  # type: ignore[name-defined]
 
 
 class DPOTrainer(_OfflineMixin, trl.DPOTrainer):  # type: ignore[name-defined]
-    """`trl.DPOTrainer` for rows of `prompt`, `chosen` and `rejected`. The two answers share one video's rows."""
+    """`trl.DPOTrainer` for rows of `prompt`, `chosen` and `rejected`. The two answers share one video's tokens."""
 
     def __init__(
-        self, model: Any, ref_model: Any = None, args: Any = None, *, processing_class: Any = None, **options: Any
+        self,
+        model: PreTrainedModel | StrPath,
+        ref_model: PreTrainedModel | None = None,
+        args: TrainingArguments | None = None,
+        *,
+        processing_class: DividProcessor | None = None,
+        **options: Any,
     ) -> None:
         args = args or trl.DPOConfig("divid-DPO")
         refuse(args, "TRL's cache of them would not notice a changed video", "precompute_ref_log_probs")
@@ -64,7 +79,11 @@ class DPOTrainer(_OfflineMixin, trl.DPOTrainer):  # type: ignore[name-defined]
 
 
 def _set_collator(
-    collate: Any, processor: DividProcessor, args: Any, options: dict[str, Any], *columns: tuple[str, ...]
+    collate: Callable[..., dict[str, Any]],
+    processor: DividProcessor,
+    args: TrainingArguments,
+    options: dict[str, Any],
+    *columns: tuple[str, ...],
 ) -> None:
     args.remove_unused_columns = False
     if options.get("data_collator") is None and options.get("train_dataset") is not None:

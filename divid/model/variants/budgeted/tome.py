@@ -12,7 +12,7 @@ from divid.model.tower import Tower
 from divid.model.variants.budgeted.budget import share
 from divid.model.variants.budgeted.merging import match, merge, unit_sizes
 from divid.model.vision.int8 import Int8Tower, projections, with_layers
-from divid.ops.int8.layers import Linear
+from divid.ops.int8 import Linear
 
 
 class MergingTower(Tower):

@@ -1,4 +1,4 @@
-"""Rows of results, as a table for people."""
+"""Rows of results, as tables for people."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,12 @@ def markdown(rows: Sequence[Row]) -> str:
     widths = [max(3, *(len(line[index]) for line in lines)) for index in range(len(columns))]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    """Plain columns: labels on the left, and figures flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in lines)
 
 
 def _cell(value: object) -> str:

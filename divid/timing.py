@@ -38,7 +38,7 @@ def race(
 
 
 def wall_clock(device: torch.device) -> Clock:
-    """The time that a user waits, Python and the GPU included."""
+    """Latency as a user meets it, Python and the GPU included."""
     return _stopwatch(device, time.perf_counter)
 
 

@@ -1,19 +1,24 @@
-"""Quantised snapshots of float modules. The modules themselves are only read."""
+"""A vision tower's layers in int8, for inference on a CPU. They are snapshots of float modules, which are only read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from divid.ops.backends import EXTENSION
+from divid.ops.backends import EXTENSION, kernels
 from divid.ops.checks import check_dense, check_shape
-from divid.ops.dispatch import refuse_gradients
-from divid.ops.int8 import library as _library
+from divid.ops.dispatch import define, refuse_gradients
 from divid.ops.layout import check_count
+from divid.ops.native import address, like
+
+__all__ = ["Block", "Linear", "misfit"]
 
 # transformers' names, and `Activation` of csrc/params.h.
 _ACTIVATIONS = {"linear": 0, "gelu": 1, "gelu_pytorch_tanh": 2, "gelu_new": 2, "gelu_fast": 2, "quick_gelu": 3}
 _MAX_HEAD_DIM = 256
+# A block of weights, as csrc/cpu/int8/blocks.h lays it out: a row of scales, one of sums, and rows of four bytes.
+COLUMNS, DEPTH = 64, 128
 
 
 def misfit(activation: str) -> str | None:
@@ -26,7 +31,7 @@ def misfit(activation: str) -> str | None:
 
 
 class Linear:
-    """`activation(linear(norm(x))) + residual`, with the product in int8. Each row's result depends on that row alone.
+    """`activation(linear(norm(x))) + residual`, with the product in int8. A token's result depends on it alone.
 
     Args:
         parts: Layers of one input, whose outputs are laid side by side.
@@ -43,7 +48,7 @@ class Linear:
         weights = [_floats(part.weight) for part in parts]
         weight = torch.cat(weights) if len(parts) > 1 else weights[0]
         self.outputs, self.inputs = weight.shape
-        self.blocks = _library.quantize(weight.contiguous())
+        self.blocks = _quantize(weight.contiguous())
         self.bias = torch.cat([_vector("a bias", part.bias, len(part.weight), 0) for part in parts])
         self.activation = _ACTIVATIONS[activation]
         self.norm, self.eps = None, 0.0
@@ -58,7 +63,7 @@ class Linear:
         if residual is not None:
             _check_input("int8.Linear", "residual", residual)
             check_shape("int8.Linear", "residual", residual, (*x.shape[:-1], self.outputs), "like the result")
-        return _library.linear(x, self.blocks, self.bias, self.norm, residual, self.eps, self.activation)
+        return _int8_linear(x, self.blocks, self.bias, self.norm, residual, self.eps, self.activation)
 
 
 class Block:
@@ -107,7 +112,7 @@ class Block:
         _check_input("int8.Block", "x", x)
         if x.ndim != 3 or x.shape[2] != self.width:
             raise ValueError(f"int8.Block: x has shape {list(x.shape)}; it must be [frames, tokens, {self.width}]")
-        return _library.block(x, *self._arguments)
+        return _int8_block(x, *self._arguments)
 
 
 def _obstacle(activation: str) -> str | None:
@@ -136,3 +141,74 @@ def _check_input(operator: str, name: str, x: Tensor) -> None:
     if x.dtype != torch.float32 or not x.is_cpu:
         raise TypeError(f"{operator}: {name} is {x.dtype} on {x.device}; it must be torch.float32 on the CPU")
     refuse_gradients(operator, x)
+
+
+def _quantize(weight: Tensor) -> Tensor:
+    """float32 [outputs, inputs] to int32 [outputs / COLUMNS, inputs / DEPTH, 2 + DEPTH / 4, COLUMNS], rounded up."""
+    outputs, inputs = weight.shape
+    blocks = weight.new_empty(-(-outputs // COLUMNS), -(-inputs // DEPTH), 2 + DEPTH // 4, COLUMNS, dtype=torch.int32)
+    _run("int8_quantize", (address(weight), outputs, inputs, blocks.data_ptr()), weight)
+    return blocks
+
+
+def _run(name: str, params: tuple[Any, ...], beside: Tensor) -> None:
+    cpu = kernels("cpu")
+    cpu.run(getattr(cpu.module, name), params, beside)
+
+
+def _norm(norm: Tensor | None, eps: float) -> tuple[int, int, float]:
+    return (0, 0, eps) if norm is None else (norm.data_ptr(), norm.data_ptr() + norm.nbytes // 2, eps)
+
+
+def _layer(blocks: Tensor, bias: Tensor, inputs: int) -> tuple[int, ...]:
+    return blocks.data_ptr(), bias.data_ptr(), len(bias), inputs
+
+
+def _linear(
+    x: Tensor, blocks: Tensor, bias: Tensor, norm: Tensor | None, residual: Tensor | None, eps: float, activation: int
+) -> Tensor:
+    x, residual = x.contiguous(), None if residual is None else residual.contiguous()
+    out = _linear_fake(x, blocks, bias)
+    inputs = (x.shape[:-1].numel(), address(x), _norm(norm, eps), _layer(blocks, bias, x.shape[-1]), activation)
+    _run("int8_linear", (*inputs, 0 if residual is None else address(residual), out.data_ptr()), x)
+    return out
+
+
+def _linear_fake(x: Tensor, blocks: Tensor, bias: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], bias.shape[0])
+
+
+_int8_linear = define(
+    "int8_linear",
+    "(Tensor x, Tensor blocks, Tensor bias, Tensor? norm, Tensor? residual, float eps, int activation) -> Tensor",
+    _linear,
+    _linear_fake,
+    flops=lambda x, blocks, bias, *_: 2 * x.numel() * len(bias),
+)
+
+
+def _block(x: Tensor, norm1: Tensor, norm2: Tensor, *rest: Any) -> Tensor:
+    *weights, eps1, eps2, heads, activation = rest
+    x = x.contiguous()
+    frames, tokens, width = x.shape
+    out = like(x)
+    layers = map(_layer, weights[::2], weights[1::2], (width, width, width, len(weights[5])))
+    params = (frames, tokens, heads, address(x), _norm(norm1, eps1), _norm(norm2, eps2), *layers, activation)
+    if out.numel():
+        _run("int8_block", (*params, out.data_ptr()), x)
+    return out
+
+
+def _block_flops(x: Tensor, norm1: Tensor, norm2: Tensor, *rest: Any) -> int:
+    _, tokens, width = x.shape
+    return 2 * x.numel() * (4 * width + 2 * len(rest[5]) + 2 * tokens)
+
+
+_LAYERS = ", ".join(f"Tensor {name}, Tensor {name}_bias" for name in ("qkv", "mix", "fc1", "fc2"))
+_int8_block = define(
+    "int8_block",
+    f"(Tensor x, Tensor norm1, Tensor norm2, {_LAYERS}, float eps1, float eps2, int heads, int activation) -> Tensor",
+    _block,
+    like,
+    flops=_block_flops,
+)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from benchmarks import publish
-from divid.bench import operators as _operators
+from divid.bench import operators
 from divid.bench.llm import MODELS
 from divid.bench.operators import Divid, compare
 from divid.bench.setting import Setting
 from divid.bench.shapes import videos_of
-from divid.bench.timing import undisturbed
+from divid.timing import undisturbed
 from tests.data.command import run
 
 SMALL = ("--heads", 2, "--kv-heads", 1, "--head-dim", 16, "--frames", 3, "--device", "cpu")
@@ -21,7 +21,7 @@ SMALL = ("--heads", 2, "--kv-heads", 1, "--head-dim", 16, "--frames", 3, "--devi
 
 @pytest.fixture(autouse=True)
 def small_yardstick(monkeypatch):
-    monkeypatch.setitem(_operators._MM_SIZE, "cpu", 64)
+    monkeypatch.setitem(operators._MM_SIZE, "cpu", 64)
 
 
 def test_json_is_one_object_a_line_for_the_users_own_sizes(capsys):

@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ import torch
 
 import divid
 from divid.data import Sample, write_samples
-from divid.evaluation.compare.budgets import Workload
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
-from divid.evaluation.compare.feature_cache import FeatureMemory
+from divid.evaluation.compare.feature_cache import FeatureCache
+from divid.evaluation.compare.methods import Workload
 from divid.evaluation.compare.summary import wilson
 from divid.inference import VideoModel
 from divid.inference.toolkit import next_tokens
@@ -44,8 +45,9 @@ def rows_of(result):
 def test_every_method_is_scored_and_drawn_and_a_killed_run_resumes(files, tmp_path, capsys):
     arguments = *command(files, tmp_path, files / "clip.mp4", "--json"), "--signs"
     threads = f"import torch; torch.set_num_threads({torch.get_num_threads()}); from divid.cli import main; main()"
-    with subprocess.Popen([sys.executable, "-c", threads, *map(str, arguments), "900"], stderr=subprocess.PIPE) as job:
-        assert b"1 of 900 cases are done\n" in iter(job.stderr)
+    with subprocess.Popen([sys.executable, "-c", threads, *map(str, arguments), "900"]) as job:
+        while len(list(tmp_path.glob("outcomes/[!.]*"))) < 7 and job.poll() is None:
+            time.sleep(0.05)
         job.kill()
     kept = {file: file.stat().st_ino for file in tmp_path.glob("outcomes/[!.]*")}
     assert len(kept) >= 7 and not (tmp_path / "results.json").exists()
@@ -106,7 +108,7 @@ def test_the_next_tokens_of_a_greedy_answer_are_that_answer():
 
 @torch.no_grad()
 def test_the_memory_spares_a_tower_its_work_except_on_the_clock():
-    (tower, other), memory, seen = (tiny.build(int8_tower=on)[0].tower for on in (False, True)), FeatureMemory(), []
+    (tower, other), memory, seen = (tiny.build(int8_tower=on)[0].tower for on in (False, True)), FeatureCache(), []
     pixels = torch.tensor(tiny.clip().frames).permute(0, 3, 1, 2)
     true = tower(pixels, 16)
     for one in (tower, other):

@@ -169,7 +169,7 @@ def test_a_task_of_several_rounds_gets_each_answer(loaded, simple):
 
 
 def test_generation_options_and_stops():
-    from divid.evaluation.lmms.options import cut, generation_options
+    from divid.evaluation.lmms.answering import cut, generation_options
 
     assert generation_options({"temperature": 0.7, "top_p": 0.9, **SHORT}) == {
         "do_sample": True,

@@ -1,13 +1,18 @@
-"""Each operator checks its arguments, and runs its kernel if one fits them and its reference if not."""
+"""The steps between a decoder layer's products, each in one launch.
+
+Each checks its arguments, and runs its kernel if one fits them. If not it runs plain PyTorch, which rounds alike.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from divid.ops import fused_kernels
 from divid.ops.backends import fuses
 from divid.ops.checks import check_dense, check_floats, check_shape
 from divid.ops.dispatch import needs_gradient, refuse_gradients
-from divid.ops.fused import library as _library
-from divid.ops.fused import reference as _reference
+
+__all__ = ["add_rms_norm", "rotate", "rotate_and_store", "swiglu"]
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -23,10 +28,11 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     if not eps >= 0:
         raise ValueError(f"{name}: eps is {eps}; it must be 0 or more")
     if len(shape) > 3 or not fuses(device, dtype):
-        return _reference.add_rms_norm(x, residual, weight, eps)
+        total = x if residual is None else x + residual
+        return weight * F.rms_norm(total, weight.shape, eps=eps).to(total.dtype), total
     if residual is None:
-        return _library.rms_norm(x, weight, eps), x
-    return _library.add_rms_norm(x, residual, weight, eps)
+        return fused_kernels.rms_norm(x, weight, eps), x
+    return fused_kernels.add_rms_norm(x, residual, weight, eps)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -34,7 +40,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     device, dtype = check_floats("swiglu", gate=gate, up=up)
     shape = _check_rows("swiglu", "gate", gate)
     check_shape("swiglu", "up", up, shape, "like gate")
-    return _library.swiglu(gate, up) if len(shape) <= 3 and fuses(device, dtype) else _reference.swiglu(gate, up)
+    return fused_kernels.swiglu(gate, up) if len(shape) <= 3 and fuses(device, dtype) else F.silu(gate) * up
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -52,8 +58,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     rows, _, head_dim = _check_heads("rotate", "x", x)
     fit = _check_angles("rotate", cos, sin, (rows, head_dim), device, dtype)
     if fit and not needs_gradient(cos, sin) and fuses(device, dtype):
-        return _library.rotate(x, cos, sin)
-    return _reference.rotate(x, cos, sin)
+        return fused_kernels.rotate(x, cos, sin)
+    return _rotate_in_torch(x, cos, sin)
 
 
 def rotate_and_store(
@@ -89,8 +95,15 @@ def rotate_and_store(
     fit = _check_angles(name, cos, sin, (rows, head_dim), device, dtype)
     refuse_gradients(name, q, k, v, cos, sin, all_k, all_v)
     if fit and _can_write(all_k) and _can_write(all_v) and fuses(device, dtype):
-        return _library.rotate_and_store(q, k, v, cos, sin, slots, all_k, all_v)
-    return _reference.rotate_and_store(q, k, v, cos, sin, slots, all_k, all_v)
+        return fused_kernels.rotate_and_store(q, k, v, cos, sin, slots, all_k, all_v)
+    all_k.index_copy_(0, slots, _rotate_in_torch(k, cos, sin).to(all_k.dtype))
+    all_v.index_copy_(0, slots, v.to(all_v.dtype))
+    return _rotate_in_torch(q, cos[rows - queries :], sin[rows - queries :])
+
+
+def _rotate_in_torch(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return (x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
 
 
 def _check_rows(operator: str, name: str, x: Tensor) -> torch.Size:

@@ -1,28 +1,38 @@
-"""The video captioners. Each reads frames at its `size`, or None for their own, and decodes greedily."""
+"""The networks that write captions and judge them.
 
-from collections.abc import Sequence
+A captioner reads frames at its `size`, or None for their own, and decodes greedily.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from divid.hub.checkpoints import model_type, quiet_transformers, read_settings
+from divid.hub.checkpoints import load_weights, model_type, quiet_transformers, read_settings
 from divid.hub.encoders import PixelFormat
 from divid.inference.model import load
 from divid.model.backbones import VLMS
 from divid.model.config import DividConfig
-from divid.tempgcap.models import load_network
 from divid.video.types import Clip, Size
 
 Caption = tuple[str, bool]  # The text, and whether the model ended it before it ran out of tokens.
+_SCORES = range(6)
 
 
 class DividCaptioner:
     """Whatever `divid.load` loads: a Divid model, SmolVLM2 or LLaVA-OneVision."""
 
     def __init__(self, name: str, device: str, dtype: str) -> None:
-        # A VLM keeps every row of every frame, and so stays exactly the model that it was. Here speed comes second.
+        # A VLM keeps every token of every frame, and so stays exactly the model that it was. Here speed comes second.
         settings = {"framework": "full"} if model_type(name) in VLMS else {}
         self.model = load(name, device=device, dtype=dtype, **settings)
         side = self.model.model.config.vision_config.image_size
@@ -40,7 +50,7 @@ class TarsierCaptioner:
     def __init__(self, name: str, device: str, dtype: str) -> None:
         self.pixels = PixelFormat(name)
         self.size: Size | None = self.pixels.size
-        self.network = load_network(AutoModelForImageTextToText, name, device, dtype)
+        self.network = _load(AutoModelForImageTextToText, name, device, dtype)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
 
     def __call__(self, clips: Sequence[Clip], prompt: str, max_new_tokens: int) -> list[Caption]:
@@ -61,7 +71,7 @@ class ChatCaptioner:
 
     def __init__(self, name: str, device: str, dtype: str) -> None:
         self.size: Size | None = None
-        self.network = load_network(AutoModelForImageTextToText, name, device, dtype)
+        self.network = _load(AutoModelForImageTextToText, name, device, dtype)
         try:
             self.processor = AutoProcessor.from_pretrained(name, padding_side="left")
         except ImportError as error:
@@ -82,7 +92,9 @@ class ChatCaptioner:
         return _generate(self.network, self.processor.tokenizer, inputs, max_new_tokens)
 
 
-def _generate(network: Any, tokenizer: Any, inputs: Any, max_new_tokens: int) -> list[Caption]:
+def _generate(
+    network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, inputs: Mapping[str, Any], max_new_tokens: int
+) -> list[Caption]:
     stop = network.generation_config.eos_token_id
     stops = list({tokenizer.eos_token_id, *(stop if isinstance(stop, list) else [stop])} - {None})
     with quiet_transformers():
@@ -104,3 +116,47 @@ def load_captioner(name: str, device: str, dtype: str) -> Captioner:
     if model_type(name) == "llava" and "image_new_idx" in (read_settings(name, "config.json") or {}):
         return TarsierCaptioner(name, device, dtype)
     return ChatCaptioner(name, device, dtype)
+
+
+class Judge:
+    """An LLM's score, from 0 to 5, for how much of a caption is static description.
+
+    The score is the digit that it finds likeliest. So it costs one forward pass, and no reply is unreadable.
+    """
+
+    def __init__(self, name: str, device: str, dtype: str) -> None:
+        self.network = _load(AutoModelForCausalLM, name, device, dtype)
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        if self.tokenizer.chat_template is None:
+            raise ValueError(f"{name}: has no chat template; the judge must be an instruction-tuned LLM")
+        replies = [self._tokens("Score it.", score) for score in _SCORES]
+        self.digits = [reply[-1] for reply in replies]
+        if len(set(self.digits)) < len(_SCORES) or any(reply[:-1] != replies[0][:-1] for reply in replies):
+            raise ValueError(f"{name}: its tokenizer has no token for each digit from 0 to 5; choose another judge")
+
+    def __call__(self, questions: Sequence[str]) -> list[int]:
+        """The score that answers each question."""
+        rows = [self._tokens(question, 0)[:-1] for question in questions]
+        width = max(map(len, rows))
+        ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self.network.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=ids.device)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        output = self.network(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, use_cache=False)
+        logits = output.logits[:, -1, self.digits]
+        if logits.isnan().any():
+            raise ValueError("the judge gave NaN; set dtype to float32 or bfloat16")
+        return logits.argmax(1).tolist()
+
+    def _tokens(self, question: str, score: int) -> list[int]:
+        messages = [{"role": "user", "content": question}]
+        prompt = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return self.tokenizer.encode(f"{prompt}Score: {score}", add_special_tokens=False)
+
+
+def _load(model_class: type, name: str, device: str, dtype: str) -> PreTrainedModel:
+    """A transformers model, ready to run. The error for one of another kind would list every kind that there is."""
+    try:
+        return load_weights(model_class, name, dtype=dtype)[0].to(device).eval()
+    except ValueError as error:
+        cause = str(error).splitlines()[0].removeprefix(f"{name}: ")
+        raise ValueError(f"{name}: cannot be loaded for this step: {cause}") from None

@@ -1,0 +1,29 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+VideoPath = Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image, or a folder of frames.")]
+Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-256M.")]
+Frames = Annotated[int | None, typer.Option(min=1, help="How many frames to read; by default the model's number.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by default a GPU if there is one.")]
+Encoder = Annotated[str | None, typer.Option(help="The SigLIP model that indexes; by default SigLIP2-base at 224 px.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON: one object a result, one a line.")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the device's.")]
+Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as section.key=value.")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="What divid.load takes, such as num_keyframes=4. Repeat it."),
+]
+
+
+def parse_settings(given: list[str] | None, option: str = "--set") -> dict[str, str]:
+    """The values of `--set`, still as text. The last one of a name counts."""
+    if malformed := [text for text in given or () if "=" not in text]:
+        raise ValueError(f"{option} {malformed[0]}: write it as name=value, such as selection=debiased")
+    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in given or ())}

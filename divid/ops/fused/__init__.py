@@ -1,1 +1,0 @@
-"""The steps between a decoder layer's products, each in one launch."""

@@ -1,1 +1,0 @@
-"""A vision tower's layers in int8, for inference on a CPU."""
