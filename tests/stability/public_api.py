@@ -6,19 +6,21 @@ After adding to it, run: python -m tests.stability.public_api
 import dataclasses
 import importlib
 import inspect
-import pkgutil
 import re
 from pathlib import Path
 
 import typer
 from pydantic import BaseModel
 
-import divid
 from divid.cli.app import app
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]
-PUBLIC_MODULES = ["divid.ops.fused", "divid.ops.int8"]  # besides the packages
+MODULES = """
+    divid divid.cli divid.data divid.evaluation divid.inference divid.lgmr divid.model divid.model.variants divid.ops
+    divid.ops.fused divid.ops.int8 divid.plots divid.searching divid.tempgcap divid.training divid.training.trl
+    divid.video
+"""
 
 
 def manual():
@@ -66,9 +68,8 @@ def commands(name, command):
 
 def exports():
     """Each exported object, by its full name."""
-    packages = [found.name for found in pkgutil.walk_packages(divid.__path__, "divid.") if found.ispkg]
-    modules = map(importlib.import_module, ["divid", *packages, *PUBLIC_MODULES])
-    return {f"{one.__name__}.{name}": getattr(one, name) for one in modules for name in getattr(one, "__all__", ())}
+    modules = map(importlib.import_module, MODULES.split())
+    return {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
 
 
 def listing(*, only_shown):

@@ -32,7 +32,7 @@ def disk_that_fills_at(size):
 
 
 def start(code, *arguments):
-    imports = "import os, sys; from pathlib import Path; from divid.storage import *"
+    imports = "import os, sys; from pathlib import Path; from divid.storage.disk_cache import DiskCache"
     return subprocess.Popen([sys.executable, "-W", "error", "-c", f"{imports}\n{code}", *map(str, arguments)])
 
 
