@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from divid.model.places.batch import IGNORED
+from divid.model.rows.batch import IGNORED
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.tokens import Tokens
 from divid.training.job import Job
