@@ -3,6 +3,7 @@
 import os
 import platform
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +14,19 @@ from divid.ops.diagnosis import backend_for, check_backend, describe_build
 from divid.storage.disk_cache import cache_home
 
 _PACKAGES = ("torch", "transformers", "av", "numpy", "accelerate", "peft", "deepspeed", "flash-attn", "decord")
+_DEVICE_FILES = Path("/dev")
 _DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.bfloat16, torch.float16)}
 
 
 def examine() -> dict[str, Any]:
-    """The report as data. "ok" is false if the extension does not load or a back end gives a wrong result."""
+    """The report as data. "ok" is false if the extension does not load, a result is wrong, or a GPU goes unused."""
     build = describe_build()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     checks = [check for device in (torch.device("cpu"), *gpus) for check in _check(device)]
-    if not gpus:
+    if not gpus and "CUDA_VISIBLE_DEVICES" not in os.environ and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        reason = f"torch {torch.__version__} does not see this machine's NVIDIA GPU; check its build and the driver"
+        checks.append({"backend": "cuda", "status": "failed", "reason": reason})
+    elif not gpus:
         checks.append({"backend": "cuda", "status": "skipped", "reason": "PyTorch sees no GPU"})
     try:
         backend = backend_for(gpus[0], torch.bfloat16, 128) if gpus else backend_for("cpu", torch.float32, 128)
@@ -88,4 +93,7 @@ def _check(device: torch.device) -> list[dict[str, Any]]:
             continue
         status = "passed" if result.passed else "failed"
         checks.append(check | {"status": status, "error": max(result.errors.values()), "tolerance": result.tolerance})
+    if all(check["status"] == "skipped" for check in checks):
+        reason = f"no kernel can run on {device}, so the slower torch back end would: {checks[0]['reason']}"
+        return [{"backend": device.type, "status": "failed", "reason": reason}]
     return checks

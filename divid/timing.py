@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -13,28 +14,50 @@ from torch import nn
 Job = Callable[[], object]
 Clock = Callable[[Job], float]
 
-_MOST_ROUNDS = 100
+_MOST_ROUNDS, _MOST_RETRIES = 100, 5
+_AGREEMENT = 1.2
 _LEAST_SHARE = 0.8
 _WAITS_IN_CYCLES = (2**23, 2**26, 2**29)  # About 5, 40 and 300 ms.
 _OVER_ANY_L2_BYTES = 2**28
 
 
 def race(
-    jobs: Mapping[str, Job], clock: Clock, *, seconds: float = 0, rounds: int = 3, warm_up: bool = True
+    jobs: Mapping[str, Job],
+    clock: Clock,
+    *,
+    seconds: float = 0,
+    rounds: int = 3,
+    warm_up: bool = True,
+    confirm: str | None = None,
 ) -> dict[str, float]:
     """Each job's best time, in `rounds` rounds or as many as `seconds` allow.
 
     The jobs take turns, so that a busy machine slows all alike. The first, which is ours, goes last in each round.
+    With `confirm`, which names the race, more rounds follow until a second time agrees with each best one.
     """
     for job in jobs.values() if warm_up else ():
         job()
     ours, *rivals = jobs
     times: dict[str, list[float]] = {name: [] for name in jobs}
+
+    def run_round() -> None:
+        for name in (*rivals, ours):
+            insort(times[name], clock(jobs[name]))
+
+    def steady() -> bool:
+        return all(len(taken) > 1 and taken[1] <= _AGREEMENT * taken[0] for taken in times.values())
+
     stop = time.perf_counter() + seconds
     while len(times[ours]) < rounds or (time.perf_counter() < stop and len(times[ours]) < _MOST_ROUNDS):
-        for name in (*rivals, ours):
-            times[name].append(clock(jobs[name]))
-    return {name: min(taken) for name, taken in times.items()}
+        run_round()
+    for _ in range(_MOST_RETRIES if confirm else 0):
+        if not steady():
+            run_round()
+    if confirm and not steady():
+        warnings.warn(
+            f"{confirm}: its times vary too much to be trusted; stop other programs, and run again", stacklevel=1
+        )
+    return {name: taken[0] for name, taken in times.items()}
 
 
 def wall_clock(device: torch.device) -> Clock:
@@ -81,10 +104,19 @@ def undisturbed(what: str, device: torch.device) -> Iterator[None]:
     share = (time.thread_time() - own) / (time.perf_counter() - wall)
     if device.type == "cpu" and torch.get_num_threads() > 1 and share < _LEAST_SHARE:
         warnings.warn(
-            f"{what} had its core for only {share:.0%} of the time, which can flatter Divid; "
+            f"{what} had its core for only {share:.0%} of the time, so its figures may be wrong; "
             "stop other programs, or set OMP_NUM_THREADS=1",
             stacklevel=1,
         )
+
+
+def has_its_cores() -> bool:
+    """Whether all of PyTorch's threads can run at once right now."""
+    a, b, product = torch.ones(3, 512, 512)
+    wall, own = time.perf_counter(), time.process_time()
+    while time.perf_counter() - wall < 0.5:
+        torch.mm(a, b, out=product)
+    return time.process_time() - own > _LEAST_SHARE * torch.get_num_threads() * (time.perf_counter() - wall)
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """What `divid bench` runs."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import torch
 
 from divid.bench.llm import answering
 from divid.bench.operators import compare, whole_step
@@ -10,6 +13,7 @@ from divid.bench.setting import Setting
 from divid.bench.shapes import PATCHES, videos_of
 from divid.progress import progress, track
 from divid.tables import Row
+from divid.timing import has_its_cores
 
 
 class Table(NamedTuple):
@@ -34,6 +38,9 @@ def measure(setting: Setting, only: str | None = None) -> list[Table]:
     ]
     if only not in (None, *(table.name for table in tables)):
         raise ValueError(f"only is {only!r}; choose kernels or model")
+    if not setting.on_gpu and torch.get_num_threads() > 1 and not has_its_cores():
+        warnings.warn("other programs are using the cores, so one thread is timed, by its CPU time", stacklevel=1)
+        torch.set_num_threads(1)
     return [table for table in tables if only in (None, table.name)]
 
 

@@ -1,6 +1,5 @@
 """The language model beside its rivals, from the tower's features on."""
 
-import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from divid.bench.setting import Setting
 from divid.model.generation.compat import CACHE_NAME
 from divid.model.rows.cache import Conversation, DividCache
 from divid.tables import Row
-from divid.timing import Clock, Job, first_run, model_clock, race, time_inside
+from divid.timing import Clock, Job, first_run, model_clock, race, time_inside, undisturbed
 
 MODELS = {"Divid": "divid", "Divid as written": "literal", "Slow-Fast": "slow_fast", "Full": "full"}
 _CPU_LAYERS = 2  # One like the 26 that are left out, and the last, which skips the video's tokens.
@@ -67,13 +66,12 @@ def answering(setting: Setting, *, rounds: int = 1) -> list[Row]:
             assert_agree(results, [expected] * len(results), setting.dtype)
         asker.step()
 
-    def best(job: str, rounds: int) -> dict[str, float]:
-        jobs = {name: getattr(asker, job) for name, asker in askers.items()}
-        return race(jobs, clock, seconds=0.5 * setting.on_gpu, rounds=rounds, warm_up=False)
+    def best(job: str, rounds: int, names: Iterable[str] = MODELS) -> dict[str, float]:
+        jobs, what = {name: getattr(askers[name], job) for name in names}, f"the model ({job.replace('_', ' ')})"
+        with undisturbed(what, setting.device):
+            return race(jobs, clock, seconds=0.5 * setting.on_gpu, rounds=rounds, warm_up=False, confirm=what)
 
-    again = best("first", rounds - 1) if rounds > 1 else {}
-    first = {name: min(asker.seconds, again.get(name, math.inf)) for name, asker in askers.items()}
-    new = race({"Divid": askers["Divid"].further_on_new_keyframes}, clock, rounds=2 * rounds, warm_up=False)
+    first, new = best("first", rounds), best("further_on_new_keyframes", 2 * rounds, ["Divid"])
     seen, step = best("further", 2 * rounds), best("step", 5 * rounds)
     return [
         {

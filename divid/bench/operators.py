@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from divid import ops
 from divid.bench.rivals import Sdpa, rivals_for
 from divid.bench.setting import Setting
-from divid.bench.shapes import WITH_BACKWARD, case_for, count_flops, videos_of
+from divid.bench.shapes import WITH_BACKWARD, case_for, videos_of
 from divid.ops.cases import Case
 from divid.tables import Row
 from divid.timing import Job, first_run, kernel_clock, peak_bytes, race, undisturbed, wall_clock
@@ -103,12 +104,19 @@ def compare(step: str, shape: str, setting: Setting, *, seconds: float = 1.0, ro
     for name, job in jobs.items():  # As in a model, a product comes before each job. So none finds a warmer cache.
         turns |= {name: job, f"mm after {name}": lambda: torch.mm(a, b, out=product)}
     with undisturbed(shape, device):
-        taken = race(turns, kernel_clock(device), seconds=seconds, rounds=rounds, warm_up=False)
+        taken = race(
+            turns,
+            kernel_clock(device),
+            seconds=seconds,
+            rounds=rounds,
+            warm_up=False,
+            confirm=shape if seconds else None,
+        )
     others = list(jobs)[1:]
     best = min(others, key=taken.__getitem__)
     row: Row = {"Divid (ms)": taken["Divid"] * 1e3, "rival (ms)": taken[best] * 1e3}
     row["speed-up"] = taken[best] / taken["Divid"]
-    if flops := _flops_of(step, case):
+    if flops := _flops_of(jobs["Divid"]):
         rate, mm_rate = flops / taken["Divid"], 2 * size**3 / min(taken[f"mm after {name}"] for name in jobs)
         row |= {"GFLOP/s": rate / 1e9, "of torch.mm (%)": 100 * rate / mm_rate}
     if setting.on_gpu:  # A first run there also compiles, and makes the libraries' workspaces.
@@ -120,8 +128,7 @@ def compare(step: str, shape: str, setting: Setting, *, seconds: float = 1.0, ro
     return row | ({"left out": ", ".join(unable)} if unable else {})
 
 
-def _flops_of(step: str, case: Case) -> int:
-    name, _, backward = step.partition("+")
-    parts = {"scores": ["scores"], "selection": [], "attention": ["forward"], "layer": ["scores", "forward"]}[name]
-    flops = count_flops(case)
-    return sum(flops[part] for part in parts) + (flops["backward"] if backward and parts else 0)
+def _flops_of(job: Job) -> int:
+    with FlopCounterMode(display=False) as counter:
+        job()
+    return counter.get_total_flops()

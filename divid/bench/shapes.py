@@ -1,4 +1,4 @@
-"""The shapes that the operators are timed on, and the arithmetic that each needs."""
+"""The shapes that the operators are timed on."""
 
 from functools import lru_cache
 
@@ -40,14 +40,3 @@ def case_for(shape: str, setting: Setting) -> Case:
         top_k=TOP_K,
     )
     return case.to(setting.device, setting.dtype)
-
-
-def count_flops(case: Case) -> dict[str, int]:
-    """The products that each step cannot avoid. A key that both branches see counts once; a masked one, never."""
-    voting = attending = 0
-    for s in case.layout.segments:
-        seen_by_all = len(s.lead) + len(s.video) + len(s.text) - s.queries
-        voting += s.voters * seen_by_all + s.voters * (s.voters + 1) // 2
-        attending += s.queries * (seen_by_all + len(s.keys)) + s.queries * (s.queries + 1) // 2
-    product = 2 * case.q.shape[1] * case.q.shape[2]
-    return {"scores": product * voting, "forward": 2 * product * attending, "backward": 5 * product * attending}

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from divid.cli import ask, bench, data, evaluate, lgmr, search, train
+from divid.cli.options import Command
 
 _BAD_INPUT = 2
 
@@ -27,7 +28,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": bench.doctor,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=Command)(command)
 app.add_typer(data.app, name="data")
 app.add_typer(lgmr.app, name="lgmr")
 

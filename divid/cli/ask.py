@@ -41,7 +41,7 @@ def _open(
         raise ValueError("a question or a query is empty")
     given = parse_settings(settings)
     if plot is not None:
-        check_figure_path(plot)
+        check_figure_path(plot, path)
     with located("--start and --end"):
         start, end = (None if time is None else to_seconds(time) for time in window)
     read_frames(path, 1, size=(16, 16), start=start, end=end)

@@ -8,6 +8,7 @@ import typer
 
 from divid.cli.options import (
     AsJson,
+    Command,
     Overrides,
 )
 from divid.storage.files import to_json
@@ -20,7 +21,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert, ch
 _File = Annotated[Path, typer.Argument(metavar="FILE", help="A file of samples.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def tempgcap(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or `paper` or `small` for ours.")],
     overrides: Overrides = None,
@@ -36,7 +37,7 @@ def tempgcap(
     print(to_json(report) if as_json else f"{summary(report)}\n{written}")
 
 
-@app.command()
+@app.command(cls=Command)
 def convert(
     dataset: Annotated[
         str,
@@ -61,7 +62,7 @@ def convert(
     print(f"{out}: {done.written:,} samples; {done.left_out:,} left out; {done.clipped_spans:,} spans clipped")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     file: _File,
     root: Annotated[Path | None, typer.Option(help="Where video paths start, if not at the file's folder.")] = None,
@@ -87,7 +88,7 @@ def check(
     print(to_json({"file": str(file), "samples": count}) if as_json else f"{file}: {count:,} samples, no problems")
 
 
-@app.command()
+@app.command(cls=Command)
 def stats(file: _File, as_json: AsJson = False) -> None:
     """Count videos, samples, hours and words. No video is opened."""
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from divid import lgmr
-from divid.cli.options import AsJson, Device, Overrides, VideoPath
+from divid.cli.options import AsJson, Command, Device, Overrides, VideoPath
 from divid.lgmr.synopses import read_paragraphs, read_synopses
 from divid.progress import is_first_rank
-from divid.storage.files import to_json
+from divid.storage.files import check_file_place, check_not_an_input, to_json
 
 app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Find each paragraph of a synopsis in a long video, with LGMR."
@@ -18,7 +18,7 @@ app = typer.Typer(
 _Model = Annotated[str, typer.Option(help="The folder that `divid lgmr train` wrote, or a hub id.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or videos, or synopground.")],
     overrides: Overrides = None,
@@ -32,7 +32,7 @@ def train(
         _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
 
 
-@app.command("eval")
+@app.command("eval", cls=Command)
 def evaluate(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The annotations.")],
     model: _Model,
@@ -50,15 +50,20 @@ def evaluate(
 ) -> None:
     """Score a model: R@0.1 to R@0.7 and mIoU, in percent."""
     synopses = read_synopses(file, format, videos)
-    if out is not None and (out.is_dir() or out.resolve() == file.resolve()):
-        raise ValueError(f"{out}: is a folder, or the annotations themselves; name another file for the predictions")
-    grounder, features = lgmr.load(model, device=device), (video_features or (), text_features)
+    if out is not None:
+        features = [path for folder in (*(video_features or ()), text_features) if folder for path in folder.glob("*")]
+        check_not_an_input(out, [file, *features, *Path(model).glob("*")])
+        check_file_place(out)
+    grounder = lgmr.load(model, device=device)
     from divid.lgmr import evaluation
 
-    _show(evaluation.evaluate(grounder, synopses, *features, alone=alone, out=out, plots=plots), as_json)
+    _show(
+        evaluation.evaluate(grounder, synopses, video_features or (), text_features, alone=alone, out=out, plots=plots),
+        as_json,
+    )
 
 
-@app.command()
+@app.command(cls=Command)
 def ground(
     video: VideoPath,
     synopsis: Annotated[Path, typer.Argument(metavar="SYNOPSIS", help="Paragraphs in order, between blank lines.")],
@@ -75,7 +80,7 @@ def ground(
     paragraphs = read_paragraphs(synopsis)
     probe(video)  # Refuse what can be refused before PyTorch takes its seconds to load.
     if plot is not None:
-        check_figure_path(plot)
+        check_figure_path(plot, video, synopsis)
     grounding = lgmr.load(model, device=device).ground(video, paragraphs)
     for number, (text, (start, end)) in enumerate(zip(paragraphs, grounding.spans, strict=True), 1):
         row = {"id": str(number), "query": text, "spans": [[start, end]]}

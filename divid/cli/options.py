@@ -1,9 +1,11 @@
 """The arguments and options that several commands share."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 VideoPath = Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image, or a folder of frames.")]
 Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-256M.")]
@@ -22,8 +24,26 @@ Settings = Annotated[
 ]
 
 
+class Command(TyperCommand):
+    """A command that drops none of its arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            takes_a_value = not getattr(option, "is_flag", False) or option.secondary_opts
+            if count > 1 and takes_a_value and not option.multiple:
+                raise ValueError(
+                    f"{' or '.join(option.opts + option.secondary_opts)} is given {count} times; give it once"
+                )
+        return super().parse_args(ctx, args)
+
+
 def parse_settings(given: list[str] | None, option: str = "--set") -> dict[str, str]:
-    """The values of `--set`, still as text. The last one of a name counts."""
+    """The values of `--set`, still as text."""
     if malformed := [text for text in given or () if "=" not in text]:
         raise ValueError(f"{option} {malformed[0]}: write it as name=value, such as selection=debiased")
-    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in given or ())}
+    settings: dict[str, str] = {}
+    for name, _, value in (map(str.strip, text.partition("=")) for text in given or ()):
+        if settings.setdefault(name, value) != value:
+            raise ValueError(f"{option} {name} is given twice, as {settings[name]} and as {value}; leave one out")
+    return settings

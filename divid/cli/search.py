@@ -26,7 +26,7 @@ def search(
     top: Annotated[int | None, typer.Option(min=1, help="The most hits for each query.")] = None,
     min_score: Annotated[float, typer.Option(help="The least score of a hit, from 0 to 1.")] = 0.5,
     as_json: AsJson = False,
-    out: Annotated[Path | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html file.")] = None,
+    out: Annotated[list[Path] | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html. Repeat it.")] = None,
     clips: Annotated[Path | None, typer.Option(help="Also cut each hit to a file in this folder.")] = None,
     every: Annotated[float, typer.Option(help="Seconds between the index's frames.")] = 2.0,
     encoder: Encoder = None,
@@ -48,9 +48,9 @@ def search(
         from divid.inference.settings import load_with
 
         options["model"] = load_with(model, given, device=device)
-    findings = run(paths, query, top=top, min_score=min_score, out=out, clips=clips, every=every, **options)
+    findings = run(paths, query, top=top, min_score=min_score, outs=out or (), clips=clips, every=every, **options)
     for line in [json.dumps(asdict(hit)) for hit in findings.hits] if as_json else [table(findings)]:
         print(line, flush=True)
-    write(findings, out, clips)
+    write(findings, out or (), clips)
     if findings.failures:
         raise typer.Exit(_SOME_WERE_NOT_SEARCHED)

@@ -20,7 +20,7 @@ from divid.data.plain_samples import plain_task
 from divid.data.samples import Sample, Task, from_row, id_problems
 from divid.data.text_files import OnError, read_pieces
 from divid.progress import track
-from divid.storage.files import StrPath, content_hash
+from divid.storage.files import StrPath, as_path, content_hash
 from divid.storage.scratch import Scratch
 
 TASKS: tuple[Task, ...] = get_args(Task)
@@ -51,7 +51,7 @@ class SampleTable:
     """
 
     def __init__(self, path: StrPath, root: StrPath | None, on_error: OnError, *, content: str | None = None) -> None:
-        self.path, self._folder = path, Path(Path(path).parent if root is None else root).absolute()
+        self.path, self._folder = path, as_path(Path(path).parent if root is None else root).absolute()
         if content is None:
             next(read_pieces(path))  # What is no text, or is too large, is refused before it is hashed.
         self.content = content or content_hash(path)

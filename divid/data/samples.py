@@ -23,7 +23,7 @@ from pydantic import (
 from divid.data.json_files import Row, read_rows
 from divid.data.text_files import OnError, stop
 from divid.data.values import Numeral, Span, closest, to_seconds, to_spans, to_text
-from divid.storage.files import StrPath, write_rows
+from divid.storage.files import StrPath, as_path, write_rows
 from divid.storage.scratch import Scratch
 from divid.storage.versions import check_version, located
 
@@ -91,10 +91,15 @@ class Part(_Window):
 
 
 class Message(_Strict):
-    """One turn of a chat."""
+    """One turn of a chat. An answer with `loss` false is only context: the model reads it, and does not learn it."""
 
     role: Literal["system", "user", "assistant"]
     content: Annotated[_Text, BeforeValidator(_join_text_parts)]
+    loss: bool = True
+
+    @model_serializer(mode="wrap")
+    def _marked_only_if_not_learnt(self, serialise: Callable[[Self], Row]) -> Row:
+        return {key: value for key, value in serialise(self).items() if key != "loss" or not value}
 
 
 class Sample(_Window):
@@ -209,7 +214,15 @@ class Sample(_Window):
             turns = roles[roles[0] == "system" :]
             if not turns or turns != ["user", "assistant"] * (len(turns) // 2):
                 raise ValueError("messages must alternate from user to assistant, after an optional system message")
+            if not self.messages[-1].loss:
+                raise ValueError('the last answer has "loss": false, so it serves nothing; leave its turn out')
         return self
+
+
+def is_learnt(turn: Mapping[str, Any]) -> bool:
+    """False for a turn with any trainer's mark for "do not learn this", such as `"loss": false` or `"weight": 0`."""
+    marks = ("loss", "loss_scale", "weight", "train", "training", "kto_tag")
+    return not any(str(turn.get(mark)).lower() in ("false", "0", "0.0") for mark in marks)
 
 
 def _to_parts(parts: Iterable[Any]) -> tuple[Part, ...]:
@@ -288,7 +301,7 @@ def from_row(row: Row, path: StrPath, line: int, index: int) -> Sample:
 
 def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError) -> Iterator[Sample]:
     """Each sample whose row is well formed, with absolute paths. Its id and its spans are not checked."""
-    folder = Path(Path(path).parent if root is None else root).absolute()
+    folder = as_path(Path(path).parent if root is None else root).absolute()
     numbers = itertools.count()  # Broken rows count too, so that mending one leaves the others' default ids alone.
 
     def broken(error: ValueError) -> None:
@@ -331,6 +344,6 @@ def read_samples(path: StrPath, root: StrPath | None = None, *, on_error: OnErro
 
 def write_samples(path: StrPath, samples: Iterable[Sample]) -> int:
     """Write samples atomically, and return how many. Paths inside the file's folder are written relative to it."""
-    folder = str(Path(path).absolute().parent).rstrip(os.sep) + os.sep
+    folder = str(as_path(path).absolute().parent).rstrip(os.sep) + os.sep
     moved = (sample.with_paths(lambda video: video.removeprefix(folder)) for sample in samples)
     return write_rows(path, ({"version": VERSION, "id": s.id, **s.model_dump(exclude_defaults=True)} for s in moved))

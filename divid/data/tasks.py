@@ -17,7 +17,7 @@ def to_messages(sample: Sample, prompts: Prompts) -> list[dict[str, str]]:
         asked = prompts.ask_question(sample.question, sample.options, grounded=bool(sample.spans))
         answer = prompts.answer_question(sample.answer, sample.spans)
     else:
-        return [message.model_dump() for message in sample.messages]
+        return [{"role": message.role, "content": message.content} for message in sample.messages]
     return [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
 
 

@@ -6,9 +6,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path
 
 MAX_FILE_BYTES = 4 << 30
 MAX_ROW_CHARACTERS = 16 << 20
@@ -115,8 +114,8 @@ def _headers(lines: Iterator[str]) -> Iterator[tuple[int, str, list[str]]]:
 
 def _read_blocks(path: StrPath, limit: int) -> Iterator[bytes]:
     try:
-        with Path(path).open("rb") as file:
-            size, count = Path(path).stat().st_size, 0  # A pipe has no size, so count as well.
+        with as_path(path).open("rb") as file:
+            size, count = as_path(path).stat().st_size, 0  # A pipe has no size, so count as well.
             for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
                 if max(size, count := count + len(block)) > limit:
                     raise ValueError(f"{path}: is over the limit of {limit:,} bytes; split it")

@@ -75,6 +75,13 @@ def to_text(value: object) -> str:
     return text
 
 
+def words_of(text: str) -> list[str]:
+    """The runs of letters and digits. Python's own `\\w` would cut a word at each accent, or vowel sign in Hindi."""
+    import regex
+
+    return regex.findall(r"\w+", text)
+
+
 def closest(word: str, known: Collection[str]) -> str | None:
     """The name in `known` that `word` is likely a misspelling of."""
     return next(iter(difflib.get_close_matches(word[:100].strip().lower(), known, n=1, cutoff=0.7)), None)

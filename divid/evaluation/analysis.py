@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
 from divid.data.prompts import Prompts
 from divid.data.samples import Sample
@@ -25,7 +26,7 @@ _ENOUGH_USES = 5
 _SAME_GATE = 1e-5
 _FOUND_IOU = 50
 _THUMBNAIL = (96, 96)
-_WORD = re.compile(r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*")
+_WORD = regex.compile(r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*")  # Unlike `re`, it keeps a letter's marks.
 _OPTION_LETTER = re.compile(r"\(?[A-Z][).]")
 
 

@@ -95,6 +95,14 @@ _VERDICT_FOLLOWS = re.compile(  # Other words after "B." are the answer's own, e
     r"|[.:]? ?[-—–]? ?(?:no[.,]|not (?:shown|seen|visible|present|in the)))",
     re.IGNORECASE,
 )
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"  # These scripts put no spaces between words.
+_UNIT = (  # For `regex`: a number, a word, or any other sign.
+    rf"(?:(?<![\w.])(?:-\.?|\.))?\d+(?:[.,:/–-]\d+)*[^\W{_UNSPACED}]*"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty[ -](?:one|two|three|four|five|six|seven|eight|nine)\b"
+    rf"|[零一二两三四五六七八九十百千万]+|[^\W{_UNSPACED}]+(?:['’]t\b)?|\S"
+)
+_ZERO_DECIMALS = re.compile(r"(?<=\d)\.0{1,2}$")
+
 # What Video-MME's scorer takes out of a text, in its order. Two pairs have run together there, so each of those stays.
 _VIDEOMME_OPENINGS = (
     *(f"The {words}" for words in ("best answer is", "correct answer is", "answer is", "answer")),
@@ -219,6 +227,17 @@ def _is_wrong(text: str, place: int, spelt: dict[str, str]) -> bool:
 def normalise(answer: str) -> str:
     """An answer without its capitals, its extra spaces and its closing punctuation."""
     return " ".join(unicodedata.normalize("NFKC", answer).casefold().split()).rstrip(".!")
+
+
+def holds_answer(text: str, answer: str) -> bool:
+    """Whether `text` has all of `answer`, in whole words and whole numbers: "2.5" and "twenty-five" hold no five."""
+    import regex
+
+    said, wanted = (
+        " ".join(_ZERO_DECIMALS.sub("", unit) for unit in regex.findall(_UNIT, normalise(each).replace("−", "-")))
+        for each in (text, answer)
+    )
+    return f" {wanted} " in f" {said} "
 
 
 def parse_answer(text: str, *, grounded: bool = False) -> str | None:

@@ -40,22 +40,22 @@ class Asker:
     def run(self, groups: Sequence[Group]) -> Iterator[VideoResults | str]:
         """Each group's results, or why its video cannot be read. While one is answered, a thread decodes the next."""
         with ThreadPoolExecutor(1, "divid-decoder") as thread:
-            decoding = [thread.submit(self._decode, group.first) for group in groups[:1]]
+            decoding = [thread.submit(self._read, group) for group in groups[:1]]
             for index, group in enumerate(groups):
-                decoding += [thread.submit(self._decode, after.first) for after in groups[index + 1 : index + 2]]
-                clip = unless_unreadable(group, decoding.pop(0).result)
-                yield clip if isinstance(clip, str) else self.answer(group, clip)
+                decoding += [thread.submit(self._read, after) for after in groups[index + 1 : index + 2]]
+                read = unless_unreadable(group, decoding.pop(0).result)
+                yield read if isinstance(read, str) else self.answer(group, *read)
 
-    def answer(self, group: Group, clip: Clip | None) -> VideoResults:
+    def answer(self, group: Group, stamp: str, clip: Clip | None) -> VideoResults:
         """Answer every question of the group."""
         first = group.first
         with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
             if clip is None:
-                return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
+                return VideoResults(stamp=stamp, results=[self._answer_without_video(first)])
             video = open_clip(self.candidate, clip, first.start, first.end, self._system(first))
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
-        return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)
+        return VideoResults(stamp=stamp, duration=video.duration, times=video.times, results=results)
 
     def _system(self, sample: Sample) -> str | None:
         if not isinstance(self.official, Wording) or self.official.system is None:
@@ -66,6 +66,10 @@ class Asker:
             warnings.warn(f"{error}, so the benchmark's instruction stands only in each prompt", stacklevel=1)
             return None
         return self.official.system
+
+    def _read(self, group: Group) -> tuple[str, Clip | None]:
+        """The stamp comes first, so that a file which is replaced meanwhile cannot vouch for the old one's results."""
+        return group.stamp(), self._decode(group.first)
 
     def _decode(self, sample: Sample) -> Clip | None:
         if sample.source is None:

@@ -12,10 +12,9 @@ from divid.data.samples import Sample
 from divid.hub.errors import ModelError
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath
+from divid.video.fingerprint import cached_fingerprint
 
 T = TypeVar("T")
-
-_STAMP_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,14 @@ class Group:
         return [Path(video)] if isinstance(video, str) else [Path(part.path) for part in video]
 
     def stamp(self) -> str:
-        """Tells this video from another copy of it. Hashing whole files would read a whole benchmark at each resume."""
+        """Changes with anything that decides the video's frames and their times."""
+        return digest([cached_fingerprint(path) for path in self.paths])
+
+    def has_stamp(self, stored: str) -> bool:
+        """Whether this is the video that gave a stored result."""
+        return stored == (self.stamp() if len(stored) > 20 else self._stamp_of_release_0_1())
+
+    def _stamp_of_release_0_1(self) -> str:
         total = hashlib.sha256()
         for path in self.paths:
             if path.is_dir():
@@ -49,7 +55,7 @@ class Group:
                 continue
             with path.open("rb") as file:
                 file.seek((size := path.stat().st_size) // 2)
-                total.update(b"%d %b" % (size, file.read(_STAMP_BYTES)))
+                total.update(b"%d %b" % (size, file.read(1 << 16)))
         return total.hexdigest()[:20]
 
 
@@ -68,10 +74,10 @@ def group_by_video(samples: Iterable[Sample]) -> list[Group]:
 
 
 def find_videos(
-    groups: Sequence[Group], videos: StrPath | None, *, skip_missing: bool, keeps_folders: bool = False
+    groups: Sequence[Group], videos: StrPath | None, *, skip_missing: bool, benchmark: str | None = None
 ) -> list[Group]:
     """The groups whose video is there, with its absolute path. All the others are listed at once."""
-    folder = None if videos is None else VideoFolder(videos, keeps_folders=keeps_folders)
+    folder = None if videos is None else VideoFolder(videos, benchmark)
     found, missing = [], []
     for group in groups:
         try:

@@ -160,12 +160,21 @@ class _Session:
     def _complete(self, question: str, options: dict[str, Any]) -> str:
         create = self._client.chat.completions.create
         completion = create(model=self._judge.model, messages=[{"role": "user", "content": question}], **options)
-        if not getattr(completion, "choices", None):
+        choices = getattr(completion, "choices", None)  # The client checks no part of what a server sends.
+        if not isinstance(choices, list) or not choices or not hasattr(choices[0], "finish_reason"):
             raise ConnectionError(f"{self._judge.url}: did not answer with a chat completion; does the URL lack /v1?")
-        choice = completion.choices[0]
-        if choice.finish_reason == "content_filter":
+        if choices[0].finish_reason == "content_filter":
             return _REFUSED
-        reply: str = choice.message.content or ""
-        if choice.finish_reason == "length" and read_verdict(reply) is None:
+        reply = _text_of(getattr(choices[0].message, "content", None))
+        if choices[0].finish_reason == "length" and read_verdict(reply) is None:
             return f"(cut short; raise --judge-tokens) {reply}"
         return reply
+
+
+def _text_of(content: object) -> str:
+    """A message's text, which may come in parts. Other parts, such as the judge's reasoning, are no verdict."""
+    if isinstance(content, list):
+        return "".join(map(_text_of, content))
+    if isinstance(content, dict):
+        return _text_of(content.get("text")) if content.get("type", "text") in ("text", "output_text") else ""
+    return content if isinstance(content, str) else ""

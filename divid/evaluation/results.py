@@ -88,7 +88,7 @@ class OutputFolder(RunFolder):
 
     def is_done(self, group: Group) -> bool:
         """Whether the video is finished. Results from another file of the same name are refused."""
-        if (stored := self.read(group)) is not None and stored.stamp != group.stamp():
+        if (stored := self.read(group)) is not None and not group.has_stamp(stored.stamp):
             raise ValueError(
                 f"{group.paths[0]}: is not the video that gave {self._file(group)}; "
                 "remove that file to run it again, or choose another --out"

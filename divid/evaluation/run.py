@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from divid import __version__
-from divid.data.datasets.catalogue import SHARED_NAMES
 from divid.data.datasets.grounding import SALIENCY
 from divid.data.datasets.questions import RIGHT_LETTER
 from divid.data.predictions import read_predictions, write_predictions
@@ -93,7 +92,7 @@ def evaluate(
     _check_search(scored, search, encoder is not None or not check, frames)
     if benchmark.rules.paper and not benchmark.paper:
         _say(f"the paper's figures are not shown: they are for --split {benchmark.rules.paper_split}")
-    found = find_videos(groups, videos, skip_missing=skip_missing, keeps_folders=benchmark.name in SHARED_NAMES)
+    found = find_videos(groups, videos, skip_missing=skip_missing, benchmark=benchmark.name)
     folder.check_ours()
     plots = plots and _can_plot()
     official = None if own_prompts else _official_prompts(benchmark, folder, subtitles)

@@ -23,6 +23,7 @@ class SearchAsker:
     def _search(self, group: Group) -> VideoResults:
         first, queries = group.first, [str(sample.query) for sample in group.samples]
         assert first.source is not None
+        stamp = group.stamp()
         duration = stream_frames(first.source, 1, start=first.start, end=first.end).duration  # It checks the window.
         found = self._searcher.ground(first.source, queries, first.start or 0, first.end or duration)
         results = [
@@ -38,4 +39,4 @@ class SearchAsker:
             for sample, query, (spans, profile) in zip(group.samples, queries, found, strict=True)
         ]
         times = found[0][1].moments.tolist()
-        return VideoResults(stamp=group.stamp(), duration=duration, times=times, results=results)
+        return VideoResults(stamp=stamp, duration=duration, times=times, results=results)

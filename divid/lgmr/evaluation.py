@@ -1,8 +1,9 @@
 """Scoring a model on annotated synopses, by the metrics of the supplement's tables."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import regex
 
 from divid.data.predictions import Prediction, write_predictions
 from divid.data.values import Span
@@ -38,7 +39,7 @@ def evaluate(
     for number, (paragraphs, grounding) in enumerate(ground_all(grounder, examples, alone=alone), 1):
         found += zip(paragraphs, grounding.spans, strict=True)
         if plots is not None:
-            name, true_spans = re.sub(r"[^\w-]", "_", paragraphs[0].id)[:60], [each.spans for each in paragraphs]
+            name, true_spans = regex.sub(r"[^\w-]", "_", paragraphs[0].id)[:60], [each.spans for each in paragraphs]
             plot_synopsis(grounding, Path(plots, f"{number:04}-{name}.png"), true_spans=true_spans)
     if out is not None:
         write_predictions(out, (Prediction(paragraph.id, (span,)) for paragraph, span in found))

@@ -21,7 +21,7 @@ from divid.lgmr.modeling import LGMR
 from divid.lgmr.synopses import Synopsis, read_synopses, with_durations, without_empty_spans
 from divid.progress import track
 from divid.recipes.reading import read_recipe
-from divid.recipes.schema import Section, as_list
+from divid.recipes.schema import PathText, Section, as_list
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
@@ -40,6 +40,8 @@ class ModelSettings(_ConfigSection):
 
     video_widths: Annotated[tuple[PositiveInt, ...], BeforeValidator(as_list)] = ()
     text_width: PositiveInt | None = None
+    video_encoder: PathText | None = None
+    text_encoder: PathText | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -50,13 +52,13 @@ class ModelSettings(_ConfigSection):
 class DataSettings(Section):
     """The annotations, and the folders of features. What has no folder is extracted from the raw video or text."""
 
-    train: str
-    validation: str | None = None
+    train: PathText
+    validation: PathText | None = None
     format: Literal["samples", "synopground", "activitynet_captions"] = "samples"
-    videos: str | None = None
-    video_features: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    text_features: str | None = None
-    cache: str | None = None
+    videos: PathText | None = None
+    video_features: Annotated[tuple[PathText, ...], BeforeValidator(as_list)] = ()
+    text_features: PathText | None = None
+    cache: PathText | None = None
 
 
 class LGMRTrainSettings(TrainSettings):

@@ -13,11 +13,12 @@ Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("divid", "DEF")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_in_transform = torch._C._are_functorch_transforms_active
 # Each is true while something follows the calls that pass through the dispatcher.
 _OBSERVERS = (
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
-    torch._C._are_functorch_transforms_active,
+    _in_transform,
     torch._C._autograd._profiler_enabled,
     torch._C._is_tracing,
 )
@@ -64,8 +65,17 @@ def define(
     operator, direct = packet.default, direct or kernel
     tensors = sum(str(argument.type) in ("Tensor", "Optional[Tensor]") for argument in operator._schema.arguments)
 
+    # torch.func does not take the rule that `register_autograd` makes, so the same rule is also a Function.
+    rule = {"forward": lambda *args: operator(*args), "setup_context": save or (lambda *_: None), "backward": backward}
+    members = {name: staticmethod(function) for name, function in rule.items() if function}
+    transformable: Any = type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": True})
+
     def call(*args: Any) -> Any:
-        return operator(*args) if is_compiling() or _is_observed(args[:tensors]) else direct(*args)
+        if is_compiling():
+            return operator(*args)
+        if not _is_observed(args[:tensors]):
+            return direct(*args)
+        return transformable.apply(*args) if backward and _in_transform() else operator(*args)
 
     return call
 

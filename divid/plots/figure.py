@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from divid.extras import require
-from divid.storage.files import StrPath, atomic_file
+from divid.storage.files import StrPath, atomic_file, check_not_an_input
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,8 +28,9 @@ _STYLE = {
 }
 
 
-def check_figure_path(path: StrPath) -> None:
+def check_figure_path(path: StrPath, *inputs: StrPath) -> None:
     """Raise now what saving would raise after the work is done."""
+    check_not_an_input(path, inputs)
     if Path(path).suffix.lower() not in (".png", ".svg"):
         raise ValueError(f"{path}: a plot's name must end in .png or .svg")
     require("matplotlib", extra="plots", purpose="plotting")
@@ -48,7 +49,7 @@ def figure(path: StrPath, width_in: float, height_in: float) -> Iterator["Figure
         drawn = Figure(figsize=(width_in, height_in), layout="constrained")
         yield drawn
         add_fonts(drawn, Path(path))
-        with atomic_file(path) as partial, warnings.catch_warnings():
+        with atomic_file(path, media=True) as partial, warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "Glyph .* missing from|Matplotlib currently does not support"
             )  # Told once.

@@ -13,7 +13,7 @@ from divid.data.text_files import read_text
 from divid.data.values import choose
 from divid.recipes.schema import VERSION, Origins, Recipe, explain, origin
 from divid.recipes.yaml_files import parse
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path
 from divid.storage.versions import check_version, located
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -74,7 +74,7 @@ def find_file(name: StrPath, suffix: str, within: str = "") -> Path:
 
     A name may have folders, as table8/momentor has.
     """
-    path = Path(name)
+    path = as_path(name)
     folder = next(filter(Path.is_dir, _FOLDERS), None)
     if (path.exists() and not path.is_dir()) or folder is None or path.is_absolute() or ".." in path.parts:
         return path
@@ -96,8 +96,8 @@ def _read_with_bases(path: Path, origins: Origins, children: tuple[Path, ...]) -
         found = "is empty" if values is None else f"holds {values!r:.40}"
         raise ValueError(f"{path}:1: a recipe is lines of `key: value`; this file {found}")
     if (base := values.pop("base", None)) is not None:
-        if not isinstance(base, str) or not (path.parent / base).is_file():
+        if not isinstance(base, str) or not (path.parent / as_path(base)).is_file():
             raise ValueError(f"{own['base',]}: base {base!r:.200} is not a file; its path starts at {path.parent}")
-        values = _merge(_read_with_bases(path.parent / base, origins, (*children, path.resolve())), values)
+        values = _merge(_read_with_bases(path.parent / as_path(base), origins, (*children, path.resolve())), values)
     origins |= own
     return values

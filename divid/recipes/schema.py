@@ -2,16 +2,24 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, field_validator
 
 from divid.data.values import closest
+from divid.storage.files import as_path
 
 VERSION = 1
 
 Key = tuple[str, ...]
 Origins = dict[Key, str]  # The `file:line` or the override that set each key.
+
+
+def _at_home(path: str) -> str:
+    return str(as_path(path)) if path.startswith("~") else path
+
+
+PathText = Annotated[str, Field(min_length=1), AfterValidator(_at_home)]  # A path as written, or a hub id.
 
 
 class Section(BaseModel):

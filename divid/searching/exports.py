@@ -1,17 +1,18 @@
 """Putting the hits where people work: a table or subtitles, one HTML page with no script, and clips."""
 
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
 
+from divid.data.values import words_of
 from divid.progress import track
 from divid.searching.findings import Findings, Hit
 from divid.searching.text_formats import as_csv, as_srt, as_vtt, clock, printable
-from divid.storage.files import StrPath, write_text
+from divid.storage.files import StrPath, check_file_place, write_text
 from divid.video.write import save_video, thumbnails
 
 if TYPE_CHECKING:
@@ -52,21 +53,21 @@ def _link(hit: Hit) -> str:
 _FORMATS = {".csv": as_csv, ".srt": as_srt, ".vtt": as_vtt, ".html": page}
 
 
-def check_places(out: StrPath | None, clips: StrPath | None) -> None:
+def check_places(outs: Sequence[Path], clips: Path | None) -> None:
     """Refuse now what could not be written after hours of indexing."""
-    if out is not None and Path(out).suffix.lower() not in _FORMATS:
-        raise ValueError(f"{out}: cannot write this kind of file; use one of {', '.join(_FORMATS)}")
-    if out is not None and Path(out).is_dir():
-        raise IsADirectoryError(f"{out}: is a folder; give a file name")
-    for folder in [Path(out or "").parent] * (out is not None) + [Path(clips or "")] * (clips is not None):
+    for out in outs:
+        if out.suffix.lower() not in _FORMATS:
+            raise ValueError(f"{out}: cannot write this kind of file; use one of {', '.join(_FORMATS)}")
+        check_file_place(out)
+    for folder in [out.parent for out in outs] + ([] if clips is None else [clips]):
         if not (nearest := next(path for path in (folder, *folder.absolute().parents) if path.exists())).is_dir():
             raise NotADirectoryError(f"{nearest}: is a file, so nothing can be written inside it")
         if not os.access(nearest, os.W_OK):
             raise PermissionError(f"{nearest}: cannot be written to")
 
 
-def write(findings: Findings, out: StrPath | None, clips: StrPath | None) -> None:
-    if out is not None:
+def write(findings: Findings, outs: Sequence[StrPath], clips: StrPath | None) -> None:
+    for out in outs:
         write_text(out, _FORMATS[Path(out).suffix.lower()](findings))
     if clips is not None:
         by_video = sorted(enumerate(findings.hits, 1), key=lambda pair: pair[1].video)
@@ -76,5 +77,5 @@ def write(findings: Findings, out: StrPath | None, clips: StrPath | None) -> Non
 
 def _clip_name(rank: int, hit: Hit) -> str:
     """Only letters and digits of the query and the video go into it, so it cannot lead elsewhere."""
-    query, video = ("-".join(re.findall(r"\w+", text))[:_LONGEST_NAME] for text in (hit.query, Path(hit.video).stem))
+    query, video = ("-".join(words_of(text))[:_LONGEST_NAME] for text in (hit.query, Path(hit.video).stem))
     return f"{rank:03}_{query}_{video}_{hit.start:.1f}s.mp4"

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from divid.data.datasets.video_folder import ENDINGS, walk
+from divid.data.datasets.video_folder import walk
+from divid.storage.endings import is_video
 from divid.storage.files import StrPath
 from divid.video.local import local_path
 
-_MORE_VIDEOS = re.findall(r"\w+", "264 265 asf dav divx dv f4v h264 h265 hevc m2v mjpeg mxf qt rm rmvb vob y4m")
 _NO_VIDEOS = re.findall(r"\w+", "ass csv htm html jpeg jpg json jsonl log md mp3 pdf png srt txt vtt wav xml yaml")
 
 
@@ -36,11 +36,13 @@ def _below(top: Path, failures: list[str], but: Path | None) -> list[Path]:
         raise ValueError(
             f"{top}: is searched, so the next search would find the clips; give them a folder of their own"
         )
-    for parent, folders, names in walk(top, lambda error: failures.append(f"{error.filename}: {error.strerror}")):
-        folders[:] = [name for name in folders if not name.startswith(".") and (parent / name).resolve() != left_out]
+
+    def skip(folder: Path) -> bool:
+        return folder.name.startswith(".") or folder.resolve() == left_out
+
+    for parent, _, names in walk(top, lambda error: failures.append(f"{error.filename}: {error.strerror}"), skip):
         files += [parent / name for name in names if not name.startswith(".")]
-    endings = {file.suffix.lower() for file in files}
-    of_videos = {ending for ending in endings if ENDINGS.fullmatch(ending) or ending[1:] in _MORE_VIDEOS}
-    if of_videos and (unknown := sorted(e or "no ending" for e in endings - of_videos if e[1:] not in _NO_VIDEOS)):
+    videos, others = list(filter(is_video, files)), {file.suffix.lower() for file in files if not is_video(file)}
+    if videos and (unknown := sorted(ending or "no ending" for ending in others if ending[1:] not in _NO_VIDEOS)):
         warnings.warn(f"{top}: passed over the files with {', '.join(unknown)}; name any that are videos", stacklevel=1)
-    return [file for file in files if file.suffix.lower() in of_videos]
+    return videos

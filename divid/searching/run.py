@@ -4,13 +4,12 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from divid.searching.exports import check_places, write
 from divid.searching.files import video_files
 from divid.searching.findings import Findings, Hit
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path, check_not_an_input
 
 if TYPE_CHECKING:
     from divid.inference.model import VideoModel
@@ -22,7 +21,7 @@ def search(
     *,
     top: int | None = None,
     min_score: float = 0.5,
-    out: StrPath | None = None,
+    out: StrPath | Sequence[StrPath] | None = None,
     clips: StrPath | None = None,
     every: float = 2.0,
     encoder: StrPath | None = None,
@@ -40,7 +39,7 @@ def search(
         query: What to look for, or several such texts.
         top: The most hits for each query.
         min_score: The least score of a hit.
-        out: Also write the hits to this .csv, .srt, .vtt or .html file.
+        out: Also write the hits to this .csv, .srt, .vtt or .html file, or to several.
         clips: Also cut each hit to a file in this folder.
         every: The seconds between the index's frames. Anything briefer may be missed.
         encoder: The SigLIP model that indexes, as a folder or a hub id; by default SigLIP2-base at 224 px.
@@ -50,8 +49,9 @@ def search(
         cache: Whether to keep the index on disk, and to look there first.
     """
     options = {"encoder": encoder, "model": model, "check": check, "device": device, "cache": cache}
-    findings = run(videos, query, top=top, min_score=min_score, out=out, clips=clips, every=every, **options)
-    write(findings, out, clips)
+    outs = [] if out is None else [out] if isinstance(out, str | PathLike) else out
+    findings = run(videos, query, top=top, min_score=min_score, outs=outs, clips=clips, every=every, **options)
+    write(findings, outs, clips)
     return findings.hits
 
 
@@ -61,7 +61,7 @@ def run(
     *,
     top: int | None,
     min_score: float,
-    out: StrPath | None,
+    outs: Sequence[StrPath],
     clips: StrPath | None,
     every: float,
     **options: Any,
@@ -78,10 +78,13 @@ def run(
         raise ValueError(f"min_score is {min_score!r}; it must be from 0 to 1")
     if not 0.04 <= every < math.inf:
         raise ValueError(f"every is {every!r}; it must be a number of seconds, at least 0.04")
-    check_places(out, clips)
+    clips = None if clips is None else as_path(clips)
+    check_places(list(map(as_path, outs)), clips)
     findings = Findings(queries=queries)
     paths = [videos] if isinstance(videos, str | PathLike) else videos
-    files = video_files(paths, findings.failures, but=None if clips is None else Path(clips))
+    files = video_files(paths, findings.failures, but=clips)
+    for out in outs:
+        check_not_an_input(out, files)
     from divid.searching.searcher import Searcher
 
     Searcher(every=float(every), **options).search(files, findings, top, min_score)

@@ -21,7 +21,7 @@ def printable(text: str) -> str:
     """On one line, with no control code, and with no byte of a file's name that is not Unicode."""
     return "".join(
         letter.encode("unicode_escape").decode() if _is_code(letter) else letter
-        for letter in " ".join(text.splitlines())
+        for letter in " ".join(text.replace("\t", " ").splitlines())
     )
 
 

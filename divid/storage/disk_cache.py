@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import stat
 import time
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import TypeVar
 
 from safetensors import SafetensorError
 
-from divid.storage.files import PARTIAL_PREFIX, StrPath, atomic_file, content_hash
+from divid.storage.files import PARTIAL_PREFIX, StrPath, as_path, content_hash, flush
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ _FAILURES = OSError, RuntimeError, SafetensorError  # Each library has its own w
 def cache_home() -> Path:
     """Where Divid keeps what it can compute again: `DIVID_CACHE`, else the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "divid"
-    return Path(os.environ.get("DIVID_CACHE") or default)
+    return as_path(os.environ.get("DIVID_CACHE") or default)
 
 
 def cache_limit_bytes() -> int:
@@ -49,10 +50,11 @@ class DiskCache:
     """Entries are the files `KEY/CHECKSUM.entry`, so a damaged one is noticed. The least recently used go first.
 
     A cache only saves time: when it cannot be read or written, the caller is warned and computes the value.
+    Entries hold what a user's videos show, so only that user may read them; in a setgid folder, its group may too.
     """
 
     def __init__(self, folder: StrPath, limit_bytes: int | None = None) -> None:
-        self.folder = Path(folder)
+        self.folder = as_path(folder)
         self.limit_bytes = limit_bytes
         self._may_write = 0  # bytes, before the folder is measured again
 
@@ -79,8 +81,11 @@ class DiskCache:
         """Store the file that `write(path)` makes under `key`."""
         staged = self.folder / f"{PARTIAL_PREFIX}{os.urandom(8).hex()}"
         try:
-            with atomic_file(staged) as partial:
-                write(partial)
+            mode = self._prepare_folder()
+            staged.touch(mode & 0o666)
+            write(staged)
+            staged.chmod(mode & 0o666)  # A writer may have put a file of its own in this one's place.
+            flush(staged)
             size = staged.stat().st_size
             if self.limit_bytes is not None:
                 if size > self.limit_bytes:
@@ -95,13 +100,22 @@ class DiskCache:
             while staged.exists():
                 with suppress(FileNotFoundError):  # Another process may evict the folder in between.
                     with suppress(FileExistsError):
-                        entry.parent.mkdir()
+                        entry.parent.mkdir(mode)
                     staged.replace(entry)
         except _FAILURES as error:
             warnings.warn(f"{self.folder}: nothing was cached: {error}", stacklevel=2)
         finally:
             with suppress(OSError):
                 staged.unlink()
+
+    def _prepare_folder(self) -> int:
+        """Make the folder, and give the mode of what goes into it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        status = self.folder.stat()
+        mode = status.st_mode & 0o770 if status.st_mode & stat.S_ISGID else 0o700
+        if self.folder.parent == cache_home() and status.st_mode & 0o777 & ~mode and status.st_uid == os.geteuid():
+            self.folder.chmod(status.st_mode & stat.S_ISGID | mode)  # That also hides what release 0.1 left here.
+        return mode
 
     def _shrink_to(self, room: int) -> None:
         for partial in self.folder.glob(f"{PARTIAL_PREFIX}*"):  # Left by a process that was killed.

@@ -6,13 +6,36 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from divid.storage.endings import is_image, is_video
 
 StrPath = str | os.PathLike[str]
 
 PARTIAL_PREFIX = ".partial-"
+
+
+def as_path(path: StrPath) -> Path:
+    """A leading `~/` leads home. Any other name that begins with a tilde is only a name."""
+    return Path(path).expanduser() if Path(path).parts[:1] == ("~",) else Path(path)
+
+
+def check_not_an_input(output: StrPath, inputs: Iterable[StrPath]) -> None:
+    """Refuse to write over a file that is being read, under any of its names, or into a folder of frames."""
+    target = as_path(output)
+    for source in filter(Path.exists, map(as_path, inputs)):
+        if target.exists() and target.samefile(source):
+            raise ValueError(f"{output}: is an input, and would be lost; write to another file")
+        if is_image(target) and target.parent.exists() and target.parent.samefile(source):
+            raise ValueError(f"{output}: would become one of the frames in {source}; write to another folder")
+
+
+def match_modes(folder: Path) -> None:
+    """Let whoever may read a new folder read its files. safetensors ignores the umask, and hides its own."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def flush(path: Path) -> None:
@@ -45,16 +68,27 @@ def _staged(target: Path) -> Iterator[Path]:
             remove(partial)
 
 
-def atomic_file(path: StrPath) -> AbstractContextManager[Path]:
-    """Yield a temporary path to write; it replaces `path` only if the block succeeds."""
-    if Path(path).is_dir():
+def check_file_place(path: StrPath, *, media: bool = False) -> None:
+    """Refuse a place where no file may go. Only `media` may replace a video or an image."""
+    if (target := as_path(path)).is_dir():
         raise IsADirectoryError(f"{path}: is a folder; give a file name")
-    return _staged(Path(path))
+    if target.exists() and not media and (is_video(target) or is_image(target)):
+        raise FileExistsError(f"{path}: is a video or an image, and would be lost; write to another file")
+
+
+@contextmanager
+def atomic_file(path: StrPath, *, media: bool = False) -> Iterator[Path]:
+    """Yield a temporary path to write; it replaces `path` only if the block succeeds, and takes over its mode."""
+    check_file_place(path, media=media)
+    with _staged(target := as_path(path)) as partial:
+        yield partial
+        with suppress(FileNotFoundError):
+            partial.chmod(target.stat().st_mode & 0o777 | 0o600)
 
 
 def check_new_folder(path: StrPath) -> None:
     """Refuse a place that holds something already."""
-    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+    if (folder := as_path(path)).exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{path}: already exists; remove it or choose another folder")
 
 
@@ -62,9 +96,10 @@ def check_new_folder(path: StrPath) -> None:
 def atomic_folder(path: StrPath) -> Iterator[Path]:
     """Yield a temporary folder to fill; it becomes `path`, which must be absent or empty, if the block succeeds."""
     check_new_folder(path)
-    with _staged(Path(path).absolute()) as partial:
+    with _staged(as_path(path).absolute()) as partial:
         partial.mkdir()
         yield partial
+        match_modes(partial)
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -94,5 +129,5 @@ def write_rows(path: StrPath, rows: Iterable[object]) -> int:
 
 def content_hash(path: StrPath) -> str:
     """The SHA-256 of a file's bytes, in hexadecimal."""
-    with Path(path).open("rb") as file:
+    with as_path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from divid.storage.files import PARTIAL_PREFIX, StrPath, flush, remove, to_json, write_json
+from divid.storage.files import PARTIAL_PREFIX, StrPath, as_path, flush, remove, to_json, write_json
 from divid.storage.versions import check_version, located
 
 _VERSION = 1
@@ -24,7 +24,7 @@ class RunFolder:
     record_name, identity_key = "run.json", "identity"
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         self.staging = self.path / f"{PARTIAL_PREFIX}save"
 
     def has_results(self) -> bool:

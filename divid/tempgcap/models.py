@@ -48,7 +48,7 @@ def specify(role: str, name: str, devices: Sequence[str], dtype: str, threads: i
     """Check that the model and the devices exist. With no `devices`, take every GPU, or else the CPU."""
     import torch
 
-    from divid.hub.checkpoints import choose_device, model_type
+    from divid.hub.checkpoints import choose_device, model_type, read_settings
     from divid.hub.identity import checkpoint_id
 
     model_type(name)
@@ -56,7 +56,13 @@ def specify(role: str, name: str, devices: Sequence[str], dtype: str, threads: i
     places = list(map(choose_device, devices or gpus or ["cpu"]))
     if len({place.type for place in places}) > 1:
         raise ValueError(f"devices {list(devices)} are of several kinds, whose results differ; give one kind")
-    identity = checkpoint_id(name, also=(".jinja", ".model")), dtype, places[0].type
+    identity: tuple[object, ...] = checkpoint_id(name, also=(".jinja", ".model")), dtype, places[0].type
+    if role == "captioner" and "spatial_merge_size" in (read_settings(name, "config.json") or {}).get(
+        "vision_config", {}
+    ):
+        identity += (
+            "keeps the aspect",
+        )  # Release 0.1 showed such a tower squashed frames, so its captions are not used.
     return ModelSpec(role, name, tuple(map(str, places)), dtype, threads, identity)
 
 

@@ -22,6 +22,7 @@ from divid.hub.encoders import PixelFormat
 from divid.inference.model import load
 from divid.model.backbones import VLMS
 from divid.model.config import DividConfig
+from divid.model.processing.script import Script
 from divid.video.types import Clip, Size
 
 Caption = tuple[str, bool]  # The text, and whether the model ended it before it ran out of tokens.
@@ -35,8 +36,7 @@ class DividCaptioner:
         # A VLM keeps every token of every frame, and so stays exactly the model that it was. Here speed comes second.
         settings = {"framework": "full"} if model_type(name) in VLMS else {}
         self.model = load(name, device=device, dtype=dtype, **settings)
-        side = self.model.model.config.vision_config.image_size
-        self.size: Size | None = side, side
+        self.size = Script(self.model.processor).size_for  # A function, since some towers keep a video's aspect.
 
     def __call__(self, clips: Sequence[Clip], prompt: str, max_new_tokens: int) -> list[Caption]:
         videos = (self.model.open(clip, frames=len(clip.times)) for clip in clips)

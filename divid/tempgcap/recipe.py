@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from divid.data.datasets.catalogue import DATASETS
 from divid.data.values import choose, to_seconds, to_text
 from divid.recipes.schema import Recipe, Section, as_list
+from divid.storage.files import as_path
 
 SUBSETS = {
     "sub1": "Reannotated untrimmed videos",
@@ -42,7 +43,7 @@ def _not_blank(text: str) -> str:
 
 
 def _to_path(value: object) -> Any:
-    return value if isinstance(value, Path) else Path(to_text(value)).expanduser()
+    return value if isinstance(value, Path) else as_path(to_text(value))
 
 
 _Text = Annotated[str, BeforeValidator(to_text), AfterValidator(_not_blank)]

@@ -1,7 +1,7 @@
 """Sub1: spans that people marked in untrimmed videos, with their own words or a captioner's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +101,7 @@ def _caption(
     return [clip if isinstance(clip, str) else list(next(captions)) for clip in clips]
 
 
-def _cut(path: str, start: float, end: float, count: int, size: Size | None) -> Clip:
+def _cut(path: str, start: float, end: float, count: int, size: Size | Callable[[Size], Size] | None) -> Clip:
     """The span as a video of its own, so that a caption can cite no time of the whole one."""
     moments = (np.arange(count) + 0.5) / count * (end - start)
     return Clip(read_at(path, start + moments, size=size).frames, moments, end - start)

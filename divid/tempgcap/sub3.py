@@ -1,6 +1,5 @@
 """Sub3: captioned clips, each stitched with distractors into a video of its own."""
 
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from divid.data.samples import Part, Sample
+from divid.data.values import words_of
 from divid.storage.disk_cache import digest
 from divid.tempgcap.candidates import Candidate, FilterLog, Measure, Window, seeded
 from divid.tempgcap.models import ModelSpec
@@ -111,7 +111,7 @@ def as_samples(
 
 
 def _words(caption: str) -> str:
-    return " ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", caption).casefold()))
+    return " ".join(words_of(unicodedata.normalize("NFKC", caption).casefold()))
 
 
 def _embed_captions(encoder: "TextEncoder", captions: Sequence[str]) -> list[np.ndarray]:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from divid.hub.errors import ModelError
 from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.recipe import Source
 from divid.tempgcap.runner import Runner, Step
-from divid.video.fingerprint import fingerprint
+from divid.video.fingerprint import disk_state, fingerprint
 from divid.video.read import read_frames
 
 T = TypeVar("T")
@@ -43,18 +42,13 @@ def drop_damaged(
 
 def find(candidates: Sequence[Candidate], source: Source, log: FilterLog) -> list[Candidate]:
     """The candidates whose videos are there, with their absolute paths."""
-    index = cache(VideoFolder)
+    folder = VideoFolder(source.folder, source.format)
 
     def found(candidate: Candidate) -> Candidate | str:
-        folder, name = source.folder, candidate.video
-        # Names such as 0001.mp4 recur, so the search stays in a folder that the annotation names.
-        # Only HACS is exempt: it files a video with several actions under any one of them.
-        if source.format != "hacs" and (folder / name).parent.is_dir():
-            folder, name = (folder / name).parent, Path(name).name
         try:
-            return replace(candidate, video=str(index(folder).find(name, candidate.where)))
+            return replace(candidate, video=str(folder.find(candidate.video, candidate.where)))
         except FileNotFoundError:
-            return f"it is not in {folder}"
+            return f"it is not in {source.folder}"
 
     return log.sort("missing_video", candidates, map(found, candidates))
 
@@ -62,7 +56,7 @@ def find(candidates: Sequence[Candidate], source: Source, log: FilterLog) -> lis
 def inspect(candidates: Sequence[Candidate], frames: int, runner: Runner, log: FilterLog) -> list[Candidate]:
     """The candidates whose videos decode, with their true durations, and with their spans clipped to them."""
     paths = [candidate.video for candidate in candidates]
-    stamps = {path: (path, (status := Path(path).stat()).st_size, status.st_mtime_ns) for path in set(paths)}
+    stamps = {path: disk_state(Path(path)) for path in set(paths)}
     step = Step("checking_videos", _inspect, {"frames": frames})
     sound, facts = drop_damaged(candidates, runner.run(step, paths, [stamps[path] for path in paths]), log)
     return log.sort("bad_span", sound, (_fit(replace(each, **fact)) for each, fact in zip(sound, facts, strict=True)))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from divid.data.json_files import read_json
-from divid.storage.files import write_json
+from divid.storage.files import match_modes, write_json
 from divid.storage.run_folder import RunFolder
 
 _SIZES = "sizes.json"
@@ -35,6 +35,7 @@ class TrainingFolder(RunFolder):
     def publish_checkpoint(self, name: str, keep: int) -> None:
         """Move a checkpoint out of `staging`, and only then drop the oldest."""
         write_json(self.staging / name / _SIZES, _sizes(self.staging / name))
+        match_modes(self.staging)
         self.publish(self.staging / name)
         for old in self.checkpoints()[:-keep]:
             old.rename(self.staging / old.name)
@@ -42,6 +43,7 @@ class TrainingFolder(RunFolder):
 
     def publish_result(self, result: Mapping[str, float]) -> None:
         """Move the model out of `staging`. Its config goes last, so that the folder loads only once all is there."""
+        match_modes(self.staging)
         for path in sorted(self.staging.iterdir(), key=lambda path: path.name == "config.json"):
             self.publish(path)
         self.staging.rmdir()

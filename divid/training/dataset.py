@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -58,9 +59,18 @@ class VideoDataset(Dataset[Item]):
             raise ValueError(f"samples_per_video is {samples_per_video}; it must be at least 1")
         self._groups = items_of(samples, samples_per_video, seed, on_error)
         self._processor, self._max_length, self._on_error = processor, max_length, on_error
+        self._shares_videos = samples_per_video > 1
 
     def __len__(self) -> int:
         return len(self._groups)
+
+    @property
+    def total_dataset_length(self) -> int:
+        """What Accelerate takes for the length. It cuts an evaluation's last batch down to one row for each item left.
+
+        An item has a row for each of its samples. One process repeats no item to fill a batch, so 0 has it cut nothing.
+        """
+        return len(self) if torch.distributed.is_initialized() or not self._shares_videos else 0
 
     def __getitem__(self, index: int) -> Item:
         item = self._load(self._groups[index])
@@ -90,6 +100,11 @@ class VideoDataset(Dataset[Item]):
             raise ValueError("; ".join(problems))
         messages = to_messages(sample, self._processor.prompts)
         tokens = Script(self._processor).conversation(messages, None if frames is None else frames.times)
+        if not all(learnt := [message.loss for message in sample.messages if message.role == "assistant"]):
+            turns = accumulate(voter and not before for before, voter in pairwise([False, *tokens.voters]))
+            tokens.labels = [
+                label if learnt[turn - 1] else IGNORED for label, turn in zip(tokens.labels, turns, strict=True)
+            ]
         if len(tokens.ids) > self._max_length:
             raise ValueError(
                 f"{len(tokens.ids):,} tokens are over the limit of {self._max_length:,}; "

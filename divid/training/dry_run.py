@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from divid.model.rows.batch import IGNORED
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.tokens import Tokens
+from divid.model.rows.batch import IGNORED
 from divid.training.job import Job
 from divid.training.model import part_of
 from divid.training.settings import read_deepspeed

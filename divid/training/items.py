@@ -73,6 +73,13 @@ class Mixture:
                 counts[place // len(TASKS)][TASKS[place % len(TASKS)]] += int(count)
         return counts
 
+    def items_with(self, tasks: Sequence[str], count: int) -> list[int]:
+        """Up to `count` items that have a sample of these tasks, spread over the whole mixture."""
+        wanted = np.isin(np.concatenate(self._tasks), [number for number, task in enumerate(TASKS) if task in tasks])
+        places = np.flatnonzero(wanted[self._rows])
+        spread = places[np.linspace(0, len(places) - 1, min(count, len(places))).astype(int)]
+        return np.unique(np.searchsorted(self._edges, spread, side="right") - 1).tolist()
+
     def count_videos(self) -> int:
         """Windows of one file count apart."""
         frames = np.concatenate([table.frames() for table in self.tables])[self._used()]

@@ -9,6 +9,7 @@ import torch
 from divid.extras import require
 from divid.hub.identity import weights_id
 from divid.model.backbones.language import length_limit
+from divid.model.processing.script import Script
 from divid.recipes.reading import read_recipe
 from divid.storage.disk_cache import DiskCache, cache_home, digest
 from divid.storage.files import StrPath
@@ -20,8 +21,9 @@ from divid.training.features import FeatureCache
 from divid.training.items import Mixture, SampleFile
 from divid.training.model import CONVERSION, choose_weights, load_model
 from divid.training.recipe import DividRecipe, Source
-from divid.training.rewards import SPAN_TASKS, find_rewards
+from divid.training.rewards import find_rewards
 from divid.training.settings import import_quietly, read_deepspeed
+from divid.training.validation import SPAN_TASKS
 
 
 class Job:
@@ -56,8 +58,11 @@ class Job:
         tasks = {task for counts in self.mixture.task_counts() for task in counts}
         self.rewards = {} if recipe.grpo is None else find_rewards(recipe, tasks)
         self.model, self.processor = load_model(recipe, self.conversion)
-        if recipe.model.writes_timestamps is None and tasks & set(SPAN_TASKS):
-            self.model.config.writes_timestamps = True
+        unsettled = recipe.model.writes_timestamps is None and not self.model.config.writes_timestamps
+        self.may_learn_spans = unsettled and bool(tasks & set(SPAN_TASKS))
+        if self.may_learn_spans and self.conversion >= 3 and not Script(self.processor).tells_seconds:
+            del self.model
+            self.model, self.processor = load_model(recipe, self.conversion, writes_timestamps=True)
         cache = None
         if data.cache and not recipe.tune.tower:
             folder = cache_home() / "features" if data.cache is True else data.cache

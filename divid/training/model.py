@@ -25,7 +25,9 @@ from divid.model.processing.processor import DividProcessor
 from divid.storage.versions import located
 from divid.training.recipe import DividRecipe, TuneSection
 
-CONVERSION = 2  # The version of the settings with which a VLM converts.
+CONVERSION = (
+    3  # The version of the settings with which a VLM converts. Since 3, one that learns spans is told the time.
+)
 
 # The modules of each part. Every other weight is the LLM's.
 _PARTS = {
@@ -44,12 +46,12 @@ def part_of(weight: str) -> str:
     )
 
 
-def load_model(recipe: DividRecipe, conversion: int = CONVERSION) -> Converted:
+def load_model(recipe: DividRecipe, conversion: int = CONVERSION, **changes: Any) -> Converted:
     """The model and its processor, as training starts. Whatever is random in it follows the recipe's seed."""
     for index, name in enumerate(recipe.imports):
         import_code(name, recipe.where(f"imports.{index}"))
     set_seed(recipe.train.seed)
-    section, settings = recipe.model, recipe.model.settings
+    section, settings = recipe.model, recipe.model.settings | changes
     backbones = {name: settings.pop(name, {}) for name in ("text_config", "vision_config")}
     early = {} if any(backbones.values()) else settings  # Settings must fit the new shape, not the source's.
     try:
@@ -78,11 +80,12 @@ def choose_weights(model: DividForConditionalGeneration, recipe: DividRecipe) ->
     tune, tuned = recipe.tune, model
     for name, weight in model.named_parameters():
         weight.requires_grad_(getattr(tune, part_of(name)))
+    if tune.lora:
+        tuned = _with_lora(model, tune)
     if recipe.train.gradient_checkpointing:
         renamed = hasattr(model, "activation_checkpointing_enable")  # Newer transformers warn of the old name.
         (model.activation_checkpointing_enable if renamed else model.gradient_checkpointing_enable)()
-    if tune.lora:
-        tuned = _with_lora(model, tune)
+        model.disable_input_require_grads()  # Only reentrant checkpointing needs that hook. It rules out CUDA graphs.
     if not (learning := [weight for weight in tuned.parameters() if weight.requires_grad]):
         raise ValueError(f"{recipe.where('tune')}: no weight of this model would learn; turn on a part that it has")
     if recipe.train.deepspeed is None:  # Small updates vanish in bfloat16. DeepSpeed keeps float32 copies itself.

@@ -17,7 +17,7 @@ from pydantic import (
 from divid.data.prompts import Prompts
 from divid.data.samples import Task
 from divid.model.config import DividConfig
-from divid.recipes.schema import Section, as_list
+from divid.recipes.schema import PathText, Section, as_list
 from divid.training.settings import Share, TrainingRecipe
 
 _NOT_SETTINGS = ("sub_configs", "keys_to_ignore_at_inference", "neutral_ids", "format_version")
@@ -32,15 +32,13 @@ _PROMPT_FIELDS: dict[str, Any] = dict.fromkeys(Prompts.__annotations__, (str | N
 _ConfigSection: Any = create_model("ConfigSection", __base__=Section, **_CONFIG_FIELDS)
 _PromptSection: Any = create_model("PromptSection", __base__=Section, **_PROMPT_FIELDS)
 
-_Path = Annotated[str, Field(min_length=1)]
-
 
 class ModelSection(_ConfigSection):
     """Where the model comes from, and any setting of `DividConfig`. What is left out stays as it is there."""
 
-    name: _Path | None = None
-    llm: _Path | None = None
-    vision: _Path | None = None
+    name: PathText | None = None
+    llm: PathText | None = None
+    vision: PathText | None = None
     random_weights: bool = False
     prompts: _PromptSection = _PromptSection()
 
@@ -79,8 +77,8 @@ class TuneSection(Section):
 class Source(Section):
     """One file of samples in a mixture."""
 
-    file: _Path
-    root: _Path | None = None
+    file: PathText
+    root: PathText | None = None
     task: Task | None = None
     repeat: Annotated[float, Field(gt=0, le=1000)] = 1
 
@@ -99,7 +97,7 @@ class DataSection(Section):
     max_length: PositiveInt = 8192
     grow_max_length: bool = False  # by the tokens that a baseline adds to a video
     max_bad_samples: NonNegativeInt | None = 0  # None for any number
-    cache: Annotated[bool | _Path, Field(union_mode="left_to_right")] = True  # or a folder other than the default
+    cache: Annotated[bool | PathText, Field(union_mode="left_to_right")] = True  # or a folder other than the default
     cache_gb: PositiveFloat | None = 50
 
     @model_validator(mode="before")
@@ -140,7 +138,7 @@ class GRPOSection(Section):
 class DividRecipe(TrainingRecipe):
     """A whole recipe for `divid train`."""
 
-    imports: Annotated[tuple[_Path, ...], BeforeValidator(as_list)] = ()
+    imports: Annotated[tuple[PathText, ...], BeforeValidator(as_list)] = ()
     model: ModelSection = ModelSection()
     tune: TuneSection = TuneSection()
     data: DataSection

@@ -9,10 +9,10 @@ from divid.storage.versions import located
 from divid.training.model import import_code
 from divid.training.recipe import DividRecipe
 from divid.training.trl.rewards import format_reward, iou_reward
+from divid.training.validation import SPAN_TASKS
 
 Reward = Callable[..., Any]
 
-SPAN_TASKS = ("grounding", "grounded_qa")
 _SHIPPED: dict[str, Callable[[Prompts], Reward]] = {"iou": lambda prompts: iou_reward, "format": format_reward}
 
 

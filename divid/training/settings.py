@@ -18,7 +18,7 @@ from divid.data.json_files import read_json
 from divid.data.values import choose
 from divid.extras import require
 from divid.recipes.reading import find_file
-from divid.recipes.schema import Recipe, Section, as_list
+from divid.recipes.schema import PathText, Recipe, Section, as_list
 from divid.storage.files import StrPath
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -46,7 +46,7 @@ class TrainSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     gradient_checkpointing: bool = False
-    deepspeed: str | None = None
+    deepspeed: PathText | None = None
     workers: Annotated[int, Field(ge=0, le=256)] = 2
     timeout_s: PositiveInt = 1800  # How long a process waits for the others.
     log_every: PositiveInt = 10
@@ -138,7 +138,7 @@ class TrainSettings(Section):
 class TrainingRecipe(Recipe):
     """What every recipe that trains a model has."""
 
-    output: Annotated[str, Field(min_length=1)]
+    output: PathText
     train: TrainSettings = TrainSettings()
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from divid.data.predictions import Prediction, write_predictions
 from divid.model import backbones
 from divid.model.rows.batch import IGNORED
+from divid.model.running import evaluating
 from divid.ops.diagnosis import backend_for, check_backend
 from divid.training import validation
 from divid.training.dataset import Item, collate_text
@@ -22,6 +23,7 @@ from divid.training.job import Job
 from divid.training.model import save_model
 from divid.training.recipe import DividRecipe
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
+from divid.training.validation import SPAN_TASKS, VIDEOS_PROBED
 
 _VIDEOS, PROBLEMS = "videos", "problems"
 _SKIPPED = "skipped.jsonl"
@@ -44,6 +46,8 @@ class SupervisedTrainer(RecipeTrainer):
         self.model_accepts_loss_kwargs = True  # Trainer cannot always tell through PEFT.
         self._gates = GateMeter(job.model.model.layers)
         self._bad, self._inputs = job.bad, job.inputs
+        self._probed = job.mixture.items_with(SPAN_TASKS, VIDEOS_PROBED) if job.may_learn_spans else []
+        self._probed_at: int | None = None
         self.notes["conversion"] = job.conversion
         # With no cache to fill, the tower need see in full only the frames that the model puts on its shortlist.
         self._on_demand = bool(job.model.config.shortlist) and job.dataset.cache is None and not job.recipe.tune.tower
@@ -125,14 +129,31 @@ class SupervisedTrainer(RecipeTrainer):
         return figures
 
     def export(self, folder: Path) -> None:
+        self._probe_spans()
+        if self._probed and not self.divid.config.writes_timestamps:
+            self.say("note: the model does not write spans yet, so `ground` keeps to frame scores; train it for longer")
         tuned = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         save_model(tuned, self.processor, self.settings.dtype, folder)
 
     def _save(self, output_dir: str, *args: Any, **kwargs: Any) -> None:
         """With its processor, a checkpoint loads as a model. Given it, Trainer would change the special tokens."""
+        self._probe_spans()
         super()._save(output_dir, *args, **kwargs)
         if self.args.should_save:
             self.processor.save_pretrained(output_dir)
+
+    def _probe_spans(self) -> None:
+        """`ground` reads the model's text only if it has been seen to write spans. Until then frame scores serve."""
+        if not self._probed or self._probed_at == self.state.global_step:
+            return
+        answers, devices = [], [] if self.settings.on_cpu else [self.args.device]
+        with evaluating(self.model, torch.no_grad), torch.random.fork_rng(devices), self.accelerator.autocast():
+            for item in map(self.train_dataset.__getitem__, self._probed):
+                if (asked := validation.questions_of(item, SPAN_TASKS)).samples:
+                    batch = self._with_frames(*collate_text([asked]))
+                    answers += validation.answer(self.model, self.processor, batch, validation.longest_answer(item))
+        self.divid.config.writes_timestamps = validation.writes_spans(answers)
+        self._probed_at = self.state.global_step
 
     def _check_step(self, *args: Any) -> None:
         self._settle_bad_samples(self.state.global_step - 1)

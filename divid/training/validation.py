@@ -1,6 +1,7 @@
 """Figures on held-out samples: their loss, and what `divid score` makes of the model's own answers."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from divid.data.predictions import Prediction
 from divid.data.samples import Sample
+from divid.data.spans import parse_spans
 from divid.evaluation.benchmark import Benchmark
 from divid.evaluation.scoring import score
 from divid.model.processing.processor import DividProcessor
@@ -17,12 +19,14 @@ from divid.model.rows.batch import IGNORED
 from divid.training.dataset import Item
 
 _SCORED_TASKS = ("grounding", "grounded_qa", "qa")
+SPAN_TASKS = ("grounding", "grounded_qa")
+VIDEOS_PROBED = 4  # Their questions show whether a model writes spans.
 _SPARE_TOKENS = 16
 
 
-def questions_of(item: Item) -> Item:
-    """The item's samples that have a right answer, each cut off where that answer begins."""
-    asked = [pair for pair in zip(item.samples, item.sequences, strict=True) if pair[0].task in _SCORED_TASKS]
+def questions_of(item: Item, tasks: Sequence[str] = _SCORED_TASKS) -> Item:
+    """The item's samples of these tasks, each cut off where its answer begins."""
+    asked = [pair for pair in zip(item.samples, item.sequences, strict=True) if pair[0].task in tasks]
     return replace(item, samples=[sample for sample, _ in asked], sequences=[prompt_of(tokens) for _, tokens in asked])
 
 
@@ -38,6 +42,12 @@ def answer(model: PreTrainedModel, processor: DividProcessor, batch: dict[str, A
     inputs = {name: tensor.to(model.device) for name, tensor in batch.items() if name != "labels"}
     written = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)[:, batch["input_ids"].shape[1] :]
     return [text.strip() for text in processor.tokenizer.batch_decode(written, skip_special_tokens=True)]
+
+
+def writes_spans(answers: Sequence[str]) -> bool:
+    """Whether most of these answers, to questions that ask for spans, have one."""
+    with_span = sum(any(start < end for start, end in parse_spans(text)) for text in answers)
+    return with_span > len(answers) / 2
 
 
 def metrics(samples: list[Sample], predictions: list[Prediction]) -> dict[str, float]:

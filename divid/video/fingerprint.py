@@ -2,16 +2,21 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from divid.storage.disk_cache import DiskCache, cache_home, digest
 from divid.storage.files import content_hash
 from divid.video.arguments import checked_times
 from divid.video.local import LocalFile, local_path
 from divid.video.parts import checked_parts
 from divid.video.sources import unknown_source
 from divid.video.types import Clip, Source, Times
+
+_SETTLED_S = 2  # The coarsest clock of a file system. A newer file could change again and keep its times.
 
 
 def fingerprint(source: Source, *, times: Times | None = None) -> str:
@@ -20,6 +25,27 @@ def fingerprint(source: Source, *, times: Times | None = None) -> str:
     if times is not None:
         pieces += ["times", _hash(checked_times("times", times))]
     return hashlib.sha256("\n".join(pieces).encode()).hexdigest()
+
+
+def disk_state(path: Path) -> list[object]:
+    """What changes whenever a file does, or any file in a folder."""
+    statuses = {file.name: file.stat() for file in (sorted(path.iterdir()) if path.is_dir() else [path])}
+    return [
+        str(path.resolve()),
+        *((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()),
+    ]
+
+
+def cached_fingerprint(path: Path) -> str:
+    """Hours of video take long to hash, so the cache keeps a `fingerprint` for as long as its files are untouched."""
+    disk, key = DiskCache(cache_home() / "fingerprints"), digest(disk_state(path))
+    if (known := disk.get(key, Path.read_text)) is not None:
+        return known
+    settled = all(time.time() - file.stat().st_ctime > _SETTLED_S for file in (path, *path.glob("*")))
+    content = fingerprint(path)
+    if settled:
+        disk.put(key, lambda entry: entry.write_text(content))
+    return content
 
 
 def _hash(array: np.ndarray) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path
 
 
 def local_path(source: StrPath) -> Path:
@@ -16,7 +16,7 @@ def local_path(source: StrPath) -> Path:
         raise ValueError(f"{source}: is a URL, and only local files are read; download it first")
     if source == "":
         raise ValueError("the video's path is empty")
-    path = Path(source).expanduser() if str(source).startswith("~/") else Path(source)
+    path = as_path(source)
     if not path.exists():
         raise FileNotFoundError(f"{source}: no such file or folder")
     return path

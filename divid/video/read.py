@@ -72,14 +72,17 @@ def stream_frames(
     )
 
 
-def read_at(source: Source, moments: Times, *, size: Size | None = None, times: Times | None = None) -> Clip:
+def read_at(
+    source: Source, moments: Times, *, size: Size | Callable[[Size], Size] | None = None, times: Times | None = None
+) -> Clip:
     """Read the frame on screen at each moment: one for each, in the order given, with the frame's own time.
 
     Moments before the first frame give the first, and moments after the last give the last.
     """
-    moments_s, size = checked_times("moments", moments), checked_size(size)
+    moments_s, size = checked_times("moments", moments), size if callable(size) else checked_size(size)
     checked_count(len(moments_s))
-    return frames_at(open_reel(source, times=times), moments_s, size)
+    reel = open_reel(source, times=times)
+    return frames_at(reel, moments_s, size(reel.size) if callable(size) else size)
 
 
 def frames_at(reel: Reel, moments_s: Seconds, size: Size | None) -> Clip:

@@ -3,9 +3,11 @@
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
+from divid.storage.endings import is_image
 from divid.video.local import LocalFile, local_path
 from divid.video.parts import Cut, Joined, checked_parts
 from divid.video.types import Clip, Reel, Source, Times
@@ -27,7 +29,7 @@ def open_reel(source: Source, *, times: Times | None = None, reader: str = "pyav
         return stills.from_folder(local_path(source), times)
     if times is not None:
         cuts = checked_parts(source) if isinstance(source, Sequence) and not isinstance(source, str | bytes) else []
-        if cuts and all(stills.is_image(cut.path) and (cut.start_s, cut.end_s) == (0, math.inf) for cut in cuts):
+        if cuts and all(is_image(os.fspath(cut.path)) and (cut.start_s, cut.end_s) == (0, math.inf) for cut in cuts):
             return stills.from_files([local_path(cut.path) for cut in cuts], times)
         raise ValueError("times is only for an array or a folder or list of images; other sources carry their own")
     if isinstance(source, Clip):
@@ -40,6 +42,14 @@ def open_reel(source: Source, *, times: Times | None = None, reader: str = "pyav
     if isinstance(source, Sequence):
         return Joined(checked_parts(source), lambda cut: _open_part(cut, reader))
     raise unknown_source(source)
+
+
+def files_of(source: Source) -> list[Path]:
+    """The files and folders that a source is read from."""
+    if isinstance(source, str | os.PathLike):
+        return [local_path(source)]
+    is_list = isinstance(source, Sequence) and not isinstance(source, bytes)
+    return [local_path(cut.path) for cut in checked_parts(source)] if is_list else []  # type: ignore[arg-type]
 
 
 def _open_part(cut: Cut, reader: str) -> Reel:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from divid.storage.files import StrPath
+from divid.storage.endings import IMAGE_ENDINGS, is_image, is_video
 from divid.storage.versions import check_version, located
 from divid.video.arguments import MAX_FRAME_PIXELS, check_frame_size, checked_number, checked_rate, checked_times
 from divid.video.local import LocalFile
@@ -19,7 +19,6 @@ from divid.video.types import Indices, Pictures, Pixels, Seconds, Size, Times
 STILL_S = 1.0  # How long a lone picture lasts.
 TIMES_FILE, TIMES_VERSION = "times.json", 1
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "AVIF")  # FFmpeg reads GIF, as a video.
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 
 
 class Stills:
@@ -84,6 +83,8 @@ def from_file(file: LocalFile) -> Stills | None:
 def from_folder(folder: Path, times: Times | None, fps: float | None = None) -> Stills:
     """A folder's images, at the given times, else at those of its times.json, else at `fps`."""
     paths = frame_files(folder)
+    if len(paths) == 1 and (video := min(filter(is_video, folder.glob("[!.]*")), default=None)):
+        raise ValueError(f"{folder}: is no folder of frames, but holds a video and one picture; name {video}")
     if times is None and (folder / TIMES_FILE).exists():
         times = _stored_times(folder / TIMES_FILE, len(paths))
     elif times is None and fps is not None:
@@ -106,16 +107,11 @@ def from_files(paths: list[Path], times: Times, name: str | None = None) -> Stil
     return Stills(name, lambda frame: _load(LocalFile.of(paths[frame])), size, seconds)
 
 
-def is_image(path: StrPath) -> bool:
-    """By its name alone."""
-    return Path(path).suffix.lower() in _SUFFIXES
-
-
 def frame_files(folder: Path) -> list[Path]:
     """A folder's images in the order of the numbers in their names: 2.jpg comes before 10.jpg, 0.25 before 0.5."""
     paths = [path for path in folder.iterdir() if is_image(path) and not path.name.startswith(".")]
     if not paths:
-        raise ValueError(f"{folder}: is a folder with no images ({' '.join(_SUFFIXES)}); name a video file")
+        raise ValueError(f"{folder}: is a folder with no images ({' '.join(IMAGE_ENDINGS)}); name a video file")
     pieces = {path: re.split(r"(\d+)(?:\.(\d+))?", path.stem.lower()) for path in paths}  # Text, whole, after the dot.
     columns = list(zip_longest(*pieces.values()))
     counted = {place for place in range(2, len(columns), 3) if _is_counter({*columns[place]} - {None})}

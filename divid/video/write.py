@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from divid.storage.files import StrPath, atomic_file
+from divid.storage.files import StrPath, atomic_file, check_not_an_input
 from divid.video.arguments import checked_rate, checked_size
 from divid.video.read import frames_at, probe, read_at
 from divid.video.sampling import TOLERANCE_S
-from divid.video.sources import open_reel
+from divid.video.sources import files_of, open_reel
 from divid.video.types import Pixels, Size, Source, Times
 
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
@@ -36,10 +36,14 @@ def write_video(path: StrPath, frames: Iterable[Pixels], fps: float | Fraction) 
 
 
 def save_video(path: StrPath, source: Source, *, size: Size | None = None) -> None:
-    """Write any source, such as a list of parts, as one file in which every frame keeps its time."""
+    """Write any source, such as a list of parts, as one file in which every frame keeps its time.
+
+    With no `size`, an odd side grows by a pixel: 4:2:0, which is all that most players take, needs even ones.
+    """
     size = checked_size(size)
     reel = open_reel(source)
-    size = size or reel.size
+    check_not_an_input(path, files_of(source))
+    size = size or (reel.size[0] + reel.size[0] % 2, reel.size[1] + reel.size[1] % 2)
     tick = _TICK if Path(path).suffix.lower() in (".mp4", ".mov") else Fraction(1, 1000)
     # Rounding up keeps a part's first frame out of the previous part's span.
     edges = [math.ceil((seconds - TOLERANCE_S / 2) / tick) for seconds in (0.0, *reel.times[1:], reel.duration)]
@@ -85,7 +89,10 @@ def _encode(
     codec, quality = _ENCODERS[suffix]
 
     # One thread and no date or random id, so that the same frames give the same bytes.
-    with atomic_file(path) as target, av.open(str(target.absolute()), "w", options={"fflags": "+bitexact"}) as file:
+    with (
+        atomic_file(path, media=True) as target,
+        av.open(str(target.absolute()), "w", options={"fflags": "+bitexact"}) as file,
+    ):
         stream = file.add_stream(codec, rate=rate, options={**quality, **options, "threads": "1"})
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = shape[:2]

@@ -10,7 +10,7 @@ from divid.data.datasets.records import Records
 from divid.data.samples import Sample, id_problems, make_sample
 from divid.data.text_files import OnError, stop
 from divid.data.values import choose
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path
 from divid.storage.scratch import Scratch
 
 
@@ -27,7 +27,6 @@ def _splits(read: Callable[[Path, OnError], Records], names: str, *files: str) -
 _HACS = ["HACS_segments_v1.1.1.json"]
 _VIDEOMME = ["test-00000-of-00001.parquet", "videomme/test-00000-of-00001.parquet"]
 
-SHARED_NAMES = {"mvbench"}  # Their folders hold different videos under one name.
 
 # The first split of each is the one to convert unless another is named.
 DATASETS: Mapping[str, Mapping[str, _Split]] = {
@@ -75,7 +74,7 @@ def dataset_file(name: str, path: StrPath, split: str | None, default: str | Non
     For a split of several files it is their folder.
     """
     splits = DATASETS[choose(name, DATASETS, "data set")]
-    default, path = default or next(iter(splits)), Path(path)
+    default, path = default or next(iter(splits)), as_path(path)
     if split is not None:
         choose(split, splits, f"{name} split")
     if not path.exists():

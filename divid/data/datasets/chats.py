@@ -8,6 +8,7 @@ from typing import Any
 from divid.data.datasets.records import Records, reading, video_name, whole
 from divid.data.json_files import Row, read_rows
 from divid.data.prompts import Prompts
+from divid.data.samples import is_learnt
 from divid.data.text_files import OnError, read_csv
 from divid.data.values import to_text
 from divid.storage.scratch import Scratch
@@ -26,8 +27,12 @@ def llava(path: Path, on_error: OnError) -> Records:
         with reading(path, line, on_error):
             name = to_text(row.get("id", index))
             repeat, media = seen.count(name), _media(row, path)
-            messages = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+            messages: list[Row] = [{"role": "system", "content": row["system"]}] if row.get("system") else []
             messages += _messages(row, media)
+            while messages[-1:] and "loss" in messages[-1]:  # No answer that is learnt would see these.
+                del messages[-2:]
+                if len(messages) < 2:
+                    raise ValueError("each of its answers is marked as not to be learnt")
             yield line, {"id": name if repeat == 1 else f"{name}#{repeat}", "video": media, "messages": messages}
 
 
@@ -51,7 +56,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _messages(row: Row, media: str | list[Any] | None) -> Iterator[dict[str, str]]:
+def _messages(row: Row, media: str | list[Any] | None) -> Iterator[Row]:
     asked = False
     for turn in row["messages" if "messages" in row and "conversations" not in row else "conversations"]:
         speaker, text = (turn["role"], turn["content"]) if "role" in turn else (turn["from"], turn["value"])
@@ -65,7 +70,8 @@ def _messages(row: Row, media: str | list[Any] | None) -> Iterator[dict[str, str
         if role == "user" and media:
             text = _PLACEHOLDER.sub("\n", text).strip() or Prompts().neutral
         asked |= role == "user"
-        yield {"role": role, "content": text}
+        learnt = role != "assistant" or (is_learnt(turn) and is_learnt(row))
+        yield {"role": role, "content": text} | ({} if learnt else {"loss": False})
 
 
 def webvid(path: Path, on_error: OnError) -> Records:

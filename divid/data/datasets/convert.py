@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import get_args
 
-from divid.data.datasets.catalogue import DATASETS, SHARED_NAMES, dataset_file, read_dataset
+from divid.data.datasets.catalogue import DATASETS, dataset_file, read_dataset
 from divid.data.datasets.labels import LABELS, label_files, read_labels
 from divid.data.datasets.video_folder import VideoFolder
 from divid.data.samples import Sample, Task, write_samples
@@ -16,7 +16,7 @@ from divid.data.tasks import recast
 from divid.data.text_files import stop
 from divid.data.values import choose
 from divid.progress import track
-from divid.storage.files import StrPath
+from divid.storage.files import StrPath, as_path, check_not_an_input
 from divid.video.read import probe
 
 
@@ -53,14 +53,12 @@ def convert(
     if video is not None and (videos is not None or not is_own):
         raise ValueError(f"--video is for {', '.join(LABELS)} labels on one video, and stands in place of --videos")
     sources = label_files(dataset, path) if is_own else [dataset_file(dataset, path, split)[0]]
-    if sources[0].is_dir():
-        sources = list(sources[0].glob("*.json"))
-    if Path(out).resolve() in [source.resolve() for source in sources]:
-        raise ValueError(f"{out}: is the file to convert; write to another")
+    check_not_an_input(out, sources)
+    _check_replaceable(as_path(out))
     if task is not None:
         choose(task, get_args(Task), "task")
     result = Conversion()
-    folder = None if videos is None else VideoFolder(videos, keeps_folders=dataset in SHARED_NAMES)
+    folder = None if videos is None else VideoFolder(videos, dataset)
     duration_of = lru_cache(maxsize=1 << 16)(lambda video: probe(video).duration)
 
     def leave_out(error: Exception) -> None:
@@ -70,7 +68,7 @@ def convert(
     def fit_samples() -> Iterator[Sample]:
         on_error = leave_out if skip_bad else stop
         if is_own:
-            samples = read_labels(dataset, path, video, on_error, will_be_found=folder is not None)
+            samples = read_labels(dataset, path, video, on_error, folder)
         else:
             samples = read_dataset(dataset, path, split, on_error=on_error)
         for sample in track(samples, "Converting"):
@@ -98,6 +96,14 @@ def convert(
         cause = f"{result.without_duration:,} samples have no duration, so their spans may pass the video's end"
         warnings.warn(f"{cause}; --videos reads the durations and clips them", stacklevel=1)
     return result
+
+
+def _check_replaceable(out: Path) -> None:
+    """Which side files and videos are read shows only on the way, so nothing but a file of samples is replaced."""
+    if out.is_file() and out.suffix != ".jsonl":
+        with out.open("rb") as file:
+            if not b'{"version"'.startswith(file.read(10)):
+                raise FileExistsError(f"{out}: holds no samples, and would be lost; write to another file")
 
 
 def _clip(sample: Sample, result: Conversion) -> Sample | None:

@@ -22,29 +22,28 @@ def label_cues(path: Path, on_error: OnError) -> Records:
     """SubRip or WebVTT. A cue's `video` is None unless `divid search` named it."""
     text, cues = read_text(path), []
     is_vtt = text.lstrip().startswith("WEBVTT")
-    for line, (times, *words) in _cues(path, text, on_error):
+    for line, (times, *words) in _cues(path, text, is_vtt, on_error):
         with reading(path, line, on_error):
             if not (clocks := _TIMES.fullmatch(times)):
                 raise ValueError(f"{times!r:.80} are not a cue's times; write 00:01:05,500 --> 00:01:09,000")
+            if words and not any(words):  # Automatic captions clear the screen with a cue of spaces.
+                continue
             if not (said := _plain(" ".join(words), is_vtt)):
                 raise ValueError("this cue has no text")
             cues.append((line, said, [tuple(map(clock_seconds, clocks.groups()))]))
     searched = all(_HIT.fullmatch(said) for _, said, _ in cues)
     for line, said, spans in cues:
         hit = _HIT.fullmatch(said if is_vtt else said.translate(_FULL_WIDTH)) if searched else None
-        yield line, {"query": hit[1] if hit else said, "video": hit and hit[2], "spans": spans}
+        yield line, {"query": " ".join((hit[1] if hit else said).split()), "video": hit and hit[2], "spans": spans}
 
 
-def _cues(path: Path, text: str, on_error: OnError) -> Iterator[tuple[int, list[str]]]:
+def _cues(path: Path, text: str, is_vtt: bool, on_error: OnError) -> Iterator[tuple[int, list[str]]]:
     """Each cue's lines, from its times on.
 
     pysubs2 would not do for this: it gives no line, and takes a cue whose times are mistyped, a cue's name and a note
     for more text of the cue before.
     """
-    line, done = 1, 0
-    for block in re.finditer(r"^.*\S.*(?:\n.*\S.*)*", text.replace("\x1a", " ").replace("\ufeff", " "), re.MULTILINE):
-        line, done = line + text.count("\n", done, block.start()), block.start()
-        lines = [each.strip() for each in block[0].split("\n")]
+    for line, lines in _blocks(text.replace("\x1a", " ").replace("\ufeff", " ").split("\n"), is_vtt):
         starts = [place for place, each in enumerate(lines) if _ARROW.match(each)]
         if not _NO_CUE.match(lines[0]) and (not starts or starts[0] > 1):
             advice = "a cue is a line of times, such as 00:01:05,500 --> 00:01:09,000, then its text with no blank line"
@@ -54,7 +53,25 @@ def _cues(path: Path, text: str, on_error: OnError) -> Iterator[tuple[int, list[
             yield line + start, own[:-1] if following and own[-1].isdecimal() else own
 
 
+def _blocks(lines: list[str], is_vtt: bool) -> Iterator[tuple[int, list[str]]]:
+    """The stripped lines between blank ones, with the first one's number.
+
+    In WebVTT a line of spaces belongs to its cue, unless it follows the text and another cue or a note comes next.
+    """
+    block: list[str] = []
+    for index, line in enumerate([*lines, ""]):
+        following = [each.strip() for each in lines[index + 1 : index + 3]] if line.isspace() else []
+        ends = any(map(_ARROW.match, following)) or any(map(_NO_CUE.match, following[:1]))
+        pads = is_vtt and line.isspace() and any(map(_ARROW.match, block)) and (_ARROW.match(block[-1]) or not ends)
+        if line.strip() or pads:
+            block.append(line.strip())
+        elif block:
+            yield index + 1 - len(block), block
+            block = []
+
+
 def _plain(text: str, is_vtt: bool) -> str:
-    """Without tags such as <i>, <v Ann>, <00:01.000> and {\\an8}."""
+    """Without tags such as <i>, <v Ann>, <00:01.000> and {\\an8}. A line break parts words, and no other tag does."""
+    text = re.sub(r"(?i:</?br\s*/?>)" + ("" if is_vtt else r"|\\N"), " ", text)
     text = re.sub(r"</?[A-Za-z][^<>]*>|<[\d:.]+>|\{\\[^{}]*\}", "", text)
-    return " ".join((html.unescape(text) if is_vtt else text).split())
+    return (html.unescape(text) if is_vtt else text).strip()

@@ -1,7 +1,6 @@
 """What the methods are asked: a word on a sign that is drawn into a real video, or the user's own questions."""
 
 import random
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from divid.data.prompts import Prompts
 from divid.data.samples import Sample, read_samples
-from divid.evaluation.answers import normalise, parse_choice
+from divid.evaluation.answers import holds_answer, normalise, parse_choice
 from divid.storage.disk_cache import digest
 from divid.storage.versions import located
 from divid.video.fingerprint import fingerprint
@@ -52,7 +51,7 @@ class Question(NamedTuple):
     def is_right(self, reply: str) -> bool:
         if self.options:
             return parse_choice(reply, self.options) == self.answer
-        return bool(re.search(rf"(?<!\w){re.escape(normalise(self.answer))}(?!\w)", normalise(reply)))
+        return holds_answer(reply, self.answer)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,19 +18,22 @@ _Z = 1.959964  # for 95%
 def summarise(method: Contender, cases: Sequence[Case], own: Sequence[Outcome], source: Sequence[Outcome]) -> Row:
     """Each figure is [value, low, high]. A percentage has its 95% interval, and the latency its least and most."""
     right, same, shares = list[bool](), list[bool](), list[float]()
+    asked_on, compared_on = list[str](), list[str]()
     for case, ours, theirs in zip(cases, own, source, strict=True):
         for question, reply, sources in zip(case.questions, ours.replies, theirs.replies, strict=True):
             right.append(question.is_right(reply))
             same.append(question.reading(reply) == question.reading(sources))
         shares += [100 * np.equal(*pair).mean().item() for pair in zip(ours.tokens, theirs.tokens, strict=True)]
+        asked_on += [case.content] * len(case.questions)
+        compared_on += [case.content] * len(ours.tokens)
     latencies = [outcome.wait_s for outcome in own if outcome.wait_s is not None]
     return {
         "method": method.name,
         "settings": method.settings,
         "llm_flops": method.flops,
-        "right": wilson(sum(right), len(right)),
-        "same_answer": wilson(sum(same), len(same)),
-        "same_token": [fmean(shares), *intervals({"": np.array(shares)}, range(len(shares)))[""]],
+        "right": percentage(right, asked_on),
+        "same_answer": percentage(same, asked_on),
+        "same_token": _mean(shares, compared_on),
         "wait_s": [fmean(latencies), min(latencies), max(latencies)],
         "questions": len(right),
         "plain_questions": len(shares),
@@ -38,7 +41,22 @@ def summarise(method: Contender, cases: Sequence[Case], own: Sequence[Outcome], 
     }
 
 
-def wilson(hits: int, count: int) -> list[float]:
+def percentage(hits: Sequence[bool], videos: Sequence[str]) -> list[float]:
+    """Questions on one video rise and fall together, so they count as fewer independent ones (Kish)."""
+    share, groups = fmean(hits), np.unique(videos, return_inverse=True)[1]
+    spread = np.square(np.bincount(groups, np.array(hits) - share)).sum() * (groups.max() + 1) / max(groups.max(), 1)
+    worth = len(hits) / max(spread / (len(hits) * share * (1 - share) or 1), 1)
+    return [100 * share, *wilson(float(share * worth), float(worth))[1:]]
+
+
+def _mean(values: Sequence[float], videos: Sequence[str]) -> list[float]:
+    """With the wider of the intervals that resampling the values, and whole videos, gives."""
+    draws = range(len(values)), np.unique(videos, return_inverse=True)[1].tolist()
+    ends = [end for units in draws for end in intervals({"": np.array(values)}, units).get("", ())]
+    return [fmean(values), min(ends), max(ends)]
+
+
+def wilson(hits: float, count: float) -> list[float]:
     """A percentage and its interval. Unlike a bootstrap's, that has a width where all answers are right."""
     middle = (hits + _Z**2 / 2) / (count + _Z**2)
     reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)

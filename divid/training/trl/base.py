@@ -14,11 +14,15 @@ from divid.model.loading.folders import load_pretrained
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing.processor import DividProcessor
 from divid.model.processing.script import Script
-from divid.model.running import unwrapped
+from divid.model.running import evaluating, unwrapped
 from divid.storage.files import StrPath
+from divid.training.trl.dataset import chat_of
 from divid.training.trl.head import add_head
+from divid.training.validation import VIDEOS_PROBED, answer, writes_spans
 
 trl = require("trl", extra="trl", purpose="Training with TRL")
+
+_LONGEST_SPANS = 96  # tokens
 
 
 def model_and_processor(
@@ -74,6 +78,7 @@ class DividMixin:
     """Comes before one of TRL's trainers among the bases."""
 
     model: PreTrainedModel
+    args: TrainingArguments
     accelerator: Any
     train_dataset: Any
 
@@ -82,9 +87,35 @@ class DividMixin:
         self.processing_class: Any = processor  # Checkpoints get it, and so they load as models.
         for model in self._models():
             add_head(model, self.accelerator.autocast, **head)
-        rows = self.train_dataset
-        if hasattr(rows, "__len__") and "spans" in rows.column_names and any(rows["spans"]):
-            unwrapped(self.model).config.writes_timestamps = True
+        rows, self._span_rows = self.train_dataset, []
+        if hasattr(rows, "__len__") and {"prompt", "spans"} <= set(rows.column_names):
+            places = [place for place, spans in enumerate(rows["spans"]) if spans]
+            if not unwrapped(self.model).config.writes_timestamps:
+                self._span_rows = [
+                    rows[place] for place in places[:: len(places) // VIDEOS_PROBED or 1][:VIDEOS_PROBED]
+                ]
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._no_input_hook():
+            output = super().train(*args, **kwargs)  # type: ignore[misc]
+        self._probe_rows()
+        return output
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        self._probe_rows()
+        super()._save(*args, **kwargs)  # type: ignore[misc]
+
+    def _probe_rows(self) -> None:
+        """`ground` reads the model's text only if it has been seen to write spans. Until then frame scores serve."""
+        if not self._span_rows:
+            return
+        processor, answers = self.processing_class, []
+        most = getattr(self.args, "max_completion_length", None) or _LONGEST_SPANS
+        with evaluating(self.model, torch.no_grad), self.accelerator.autocast():
+            for row in self._span_rows:
+                batch = processor.apply_chat_template(chat_of(row, "prompt"), add_generation_prompt=True, tokenize=True)
+                answers += answer(self.model, processor, dict(batch), most)
+        unwrapped(self.model).config.writes_timestamps = writes_spans(answers)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._one_tower():
@@ -100,6 +131,18 @@ class DividMixin:
     def _models(self) -> list[DividForConditionalGeneration]:
         both = (self.model, getattr(self, "ref_model", None))
         return [unwrapped(self.accelerator.unwrap_model(model)) for model in both if model is not None]
+
+    @contextmanager
+    def _no_input_hook(self) -> Iterator[None]:
+        """Checkpointing hooks the embeddings, which rules out CUDA graphs. Only the reentrant kind needs that."""
+        model, names = unwrapped(self.model), ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
+        if not any((getattr(self.args, name, None) or {}).get("use_reentrant") for name in names):
+            model.disable_input_require_grads()
+            model.enable_input_require_grads = lambda: None
+        try:
+            yield
+        finally:
+            vars(model).pop("enable_input_require_grads", None)
 
     @contextmanager
     def _one_tower(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from divid.data.prompts import Prompts
-from divid.data.samples import Sample, read_samples
+from divid.data.samples import Sample, is_learnt, read_samples
 from divid.data.tasks import to_messages
 from divid.extras import require
 from divid.storage.files import StrPath
@@ -71,6 +71,8 @@ def chat_of(row: Row, *columns: str) -> Chat:
         if not isinstance(row[name], str | list):
             raise TypeError(f"a row's {name!r} is {row[name]!r:.60}; it must be text or a list of messages")
         messages = [alone] if isinstance(row[name], str) else row[name]
+        if name != "prompt" and any(one["role"] == "assistant" and not is_learnt(one) for one in messages):
+            raise ValueError(f"a row's {name!r} has an answer that is marked as not to be learnt; move it to 'prompt'")
         chat += [{"role": message["role"], "content": _parts(message["content"])} for message in messages]
     if (video := row.get("video")) is not None:
         question = _question(chat)
