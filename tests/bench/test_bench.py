@@ -1,19 +1,23 @@
 """`divid bench`, and the page that is made from the benchmarks' results."""
 
 import json
+import os
 import re
 import time
+import warnings
+from functools import partial
 
 import pytest
 import torch
 
 from benchmarks import publish
 from divid.bench import operators
+from divid.bench.command import measure
 from divid.bench.llm import MODELS
 from divid.bench.operators import Divid, compare
 from divid.bench.setting import Setting
 from divid.bench.shapes import videos_of
-from divid.timing import undisturbed
+from divid.timing import race, undisturbed
 from tests.data.command import run
 
 SMALL = ("--heads", 2, "--kv-heads", 1, "--head-dim", 16, "--frames", 3, "--device", "cpu")
@@ -84,3 +88,24 @@ def test_the_page_and_the_chart_say_what_the_data_says(tmp_path):
     publish.draw(machines, tmp_path / "chart.svg")
     ours, fresh = (re.findall(r">([\d.]+x)<", path.read_text()) for path in (publish.CHART, tmp_path / "chart.svg"))
     assert ours == fresh != []
+
+
+def test_a_disturbed_time_is_measured_again_and_times_that_never_agree_get_a_warning():
+    def best(*times):
+        return race({"ours": partial(next, iter(times))}, lambda job: job(), rounds=1, warm_up=False, confirm="prompt")
+
+    with warnings.catch_warnings(action="error"):
+        assert best(4.6, 1.1, 1.0) == {"ours": 1.0}
+    with pytest.warns(UserWarning, match="prompt: its times vary too much"):
+        best(1, 2, 3, 4, 5, 6)
+
+
+def test_more_threads_than_free_cores_are_not_timed():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2 * os.cpu_count())
+    try:
+        with pytest.warns(UserWarning, match="so one thread is timed"):
+            measure(setting := Setting.of("cpu", frames=3))
+        assert setting.describe()["threads"] == 1
+    finally:
+        torch.set_num_threads(threads)

@@ -20,3 +20,11 @@ def run(capsys, *arguments):
         patch.setattr(sys, "argv", ["divid", *map(str, arguments)])
         cli.main()
     return Result(stop.value.code, *capsys.readouterr())
+
+
+def overriding(usual, *arguments):
+    """The arguments, and each option of the mapping `usual` that they do not give. A command takes none twice."""
+    return [
+        *arguments,
+        *(word for option, value in usual.items() if option not in arguments for word in (option, value)),
+    ]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.data.command import run
+from tests.data.command import overriding, run
 from tests.data.rows import write_rows
 from tests.evaluation.runs import MIXED, stand_in
 
@@ -23,5 +23,5 @@ def mixed(tmp_path):
 @pytest.fixture
 def run_eval(capsys, tiny_model, tmp_path):
     """`divid eval` into `tmp_path / "out"`. Later options override these."""
-    usual = ["--model", tiny_model, "--out", tmp_path / "out", "--max-new-tokens", 4, "--no-plots", "--device", "cpu"]
-    return lambda benchmark, *options: run(capsys, "eval", benchmark, *usual, *options)
+    usual = {"--model": tiny_model, "--out": tmp_path / "out", "--max-new-tokens": 4, "--device": "cpu"}
+    return lambda benchmark, *options: run(capsys, "eval", benchmark, "--no-plots", *overriding(usual, *options))

@@ -25,7 +25,7 @@ class Endpoint(BaseHTTPRequestHandler):
         self.server.asked.append(answer)
         known = answer in REPLIES and self.path == "/v1/chat/completions"
         status, error = self.server.refuse(request) or ((200, None) if known else (400, {"message": "No"}))
-        body = {"error": error} if error else {"choices": [{"message": {"content": REPLIES[answer]}}]}
+        body = {"error": error} if error else {"choices": [self.server.choice(REPLIES[answer])]}
         self.send_response(status)
         self.send_header("Retry-After-Ms", "1")
         self.send_header("Content-Type", "application/json")
@@ -42,6 +42,7 @@ def server(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         server.asked, server.refuse = [], lambda request: None
+        server.choice = lambda reply: {"message": {"content": reply}}
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -163,3 +164,20 @@ def test_a_finished_run_is_judged_without_asking_the_model_again(server, mixed, 
     model.model.tower.register_forward_hook(lambda *_: pytest.fail("the video was encoded again"))
     report = evaluate(benchmark, tmp_path / "out", model, judge=judge, plots=False)
     assert report.metrics == {"Acc": 100, "Score": 4, "ExactMatch": 0}
+
+
+def test_a_reply_in_parts_is_read_without_its_reasoning(judged, server):
+    thought = {"type": "reasoning", "text": "correct: no, score: 0"}
+    server.choice = lambda reply: {"message": {"content": [thought, {"type": "text", "text": reply[:9]}, reply[9:]]}}
+    assert json.loads(judged(["a puppy"]).out)["Score"] == 4
+
+
+@pytest.mark.parametrize("choice", [{}, {"message": None}, {"message": "yes"}, {"message": {"content": 5}}])
+def test_a_reply_with_no_text_is_unreadable(judged, server, choice):
+    server.choice = lambda reply: choice
+    assert json.loads(judged(["a puppy"]).out)["unreadable_verdicts"] == 1
+
+
+def test_a_reply_that_is_no_completion_is_one_error(judged, server):
+    server.choice = lambda reply: None
+    assert "did not answer with a chat completion" in judged(["a puppy"]).err

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from PIL import Image
 
-from divid.data import Prediction, Sample
-from divid.evaluation.groups import Group
+from divid.data import Prediction, Sample, read_samples
+from divid.evaluation.groups import Group, group_by_video
 from divid.evaluation.results import OutputFolder
 from tests import tiny
 from tests.data.rows import grounding, write_rows
@@ -136,3 +137,23 @@ def test_a_folder_of_version_1_is_still_read():
     (result,) = video.results
     assert (video.times, result.keyframes, result.gates) == ([3, 9], [[0], [1]], [("door", 0.25)])
     assert result.prediction(sample) == Prediction("a", ((0, 6),), text="From 0 to 6.", meta={"source": "scores"})
+
+
+@pytest.mark.parametrize("name", ["frames/times.json", "frames/1.bmp", "long.bmp"])
+def test_any_change_to_a_video_is_noticed_also_one_that_keeps_its_size(run_eval, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("divid.video.fingerprint._SETTLED_S", -1)  # So that hashes are cached at once.
+    (tmp_path / "frames").mkdir()
+    for file in ("frames/1.bmp", "frames/2.bmp", "long.bmp"):
+        Image.new("RGB", (256, 256)).save(tmp_path / file)
+    (tmp_path / "frames/times.json").write_text('{"fps": 1}')
+    samples = write_rows(tmp_path / "s.jsonl", grounding(video=["frames", "long.bmp"], spans=[0, 1]))
+    assert [run_eval(samples).status for _ in range(2)] == [0, 0]
+    old = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(old[:-2] + b"4" + old[-1:])
+    assert "is not the video that gave" in run_eval(samples).err
+
+
+def test_the_videos_of_a_run_of_release_0_1_are_still_recognised():
+    stored = Path(__file__).parents[1] / "stability/formats/v1"
+    groups, folder = group_by_video(read_samples(stored / "samples.jsonl")), OutputFolder(stored / "evaluation")
+    assert [folder.is_done(group) for group in groups] == [True]

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from divid.ops import backends, dual_attention, frame_scores, select_keyframes
+from divid.ops import backends, dual_attention, frame_scores, fused, select_keyframes
 from tests.ops.cases import GRADS, Calls, Turn, Video, advance, assert_accurate, assert_identical, build_case, run
 
 VIDEO = Video(lead=3, frames=9, stamp_rows=2, frame_rows=8, turns=[Turn(21, 13, 5), Turn(4, 1, 1)])
@@ -194,3 +194,38 @@ def test_kernels_run_on_the_current_stream_and_never_wait_for_it():
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_identical(results, expected)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_torch_func_gives_autograds_gradients(target):
+    case = target.place(build_case([VIDEO]))
+    given, every = (*case.attention_inputs, case.features), tuple(range(7))
+
+    def loss(q, k, v, key_k, key_v, router_logits, features):
+        own = replace(case, q=q, k=k, v=v, key_k=key_k, key_v=key_v, router_logits=router_logits, features=features)
+        results = layer(own, target.backend)
+        return (results["out"] * case.out_grad).sum() + (results["keyframes"] * case.keyframes_grad).sum()
+
+    leaves = [x.detach().requires_grad_() for x in given]
+    expected = torch.autograd.grad(loss(*leaves), leaves)
+    torch.testing.assert_close(torch.func.grad(loss, every)(*given), expected)
+    value, pull_back = torch.func.vjp(loss, *given)
+    torch.testing.assert_close(pull_back(torch.ones_like(value)), expected)
+    torch.testing.assert_close(torch.func.jacrev(loss)(*given), expected[0])
+    twice, axes = (torch.stack([given[0]] * 2), *given[1:]), (0, *[None] * 6)
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss), axes)(*twice)[1], expected[0])
+    torch.testing.assert_close(
+        torch.func.grad(lambda *xs: torch.func.vmap(loss, axes)(*xs).sum())(*twice)[1], expected[0]
+    )
+
+
+def test_torch_func_takes_the_fused_steps(native):
+    x, weight = (torch.randn(size, device=native.device, dtype=native.dtype) for size in ((3, 2, 16), 16))
+
+    def loss(x):
+        normed, total = fused.add_rms_norm(x, x, weight, 1e-6)
+        turned = fused.rotate(fused.swiglu(normed, total), *weight.expand(2, 3, 16))
+        return fused.add_rms_norm(turned, None, weight, 1e-6)[0].sum()
+
+    leaf = x.clone().requires_grad_()
+    torch.testing.assert_close(torch.func.grad(loss)(x), torch.autograd.grad(loss(leaf), leaf)[0])

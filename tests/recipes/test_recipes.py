@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -148,3 +149,13 @@ def test_a_bad_override_is_named(read, override, message):
 def test_recipes_need_no_torch():
     code = "import sys, divid.recipes; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("skip_bad", "budget"), [("true", None), ("false", 3)])
+def test_the_recipe_in_a_run_of_release_0_1_opens_without_its_skip_bad(skip_bad, budget):
+    from divid.training.recipe import DividRecipe
+
+    stored = Path(__file__).parents[1] / "stability/formats/v1/run/recipe.yaml"
+    recipe = read_recipe(stored, DividRecipe, [f"data={{skip_bad: {skip_bad}, max_bad_samples: 3}}"])
+    assert recipe.data.max_bad_samples == budget
+    assert "skip_bad" not in recipe_text(recipe)

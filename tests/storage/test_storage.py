@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from divid.storage.disk_cache import DiskCache
+from divid.storage.disk_cache import DiskCache, cache_home
 from divid.storage.files import atomic_folder, write_rows, write_text
 from divid.storage.run_folder import RunFolder
 
@@ -131,3 +131,43 @@ def test_a_library_that_fills_the_disk_or_loses_its_file_costs_only_the_entry(tm
 
     with warnings.catch_warnings(action="error"):
         assert cache.get("key", evicted_while_it_is_read) is None
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+
+
+def test_only_its_owner_reads_the_cache_also_what_was_there_before(usual_umask):
+    (folder := cache_home() / "videos").mkdir(0o755)
+    DiskCache(folder).put("key", lambda path: path.write_text("pixels"))
+    assert modes(cache_home()) == {0o700, 0o600}
+
+
+def test_a_setgid_cache_is_shared_with_its_group_alone(tmp_path, usual_umask):
+    tmp_path.chmod(0o2775)
+    DiskCache(tmp_path).put("key", partial(save_file, {"features": np.zeros(1)}))
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("key/*")] == [0o660]
+
+
+def test_a_folders_files_have_one_mode_and_a_replaced_file_keeps_its_own(tmp_path, usual_umask):
+    with atomic_folder(tmp_path / "model") as staged:
+        save_file({"weight": np.zeros(1)}, staged / "model.safetensors")
+    assert modes(tmp_path / "model") == {0o644}
+    (tmp_path / "private.csv").touch(0o600)
+    write_text(tmp_path / "private.csv", "new")
+    assert (tmp_path / "private.csv").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["clip.MP4", "photo.jpg"])
+def test_no_other_kind_of_file_replaces_a_video_or_an_image(tmp_path, name):
+    (tmp_path / name).write_text("pixels")
+    with pytest.raises(FileExistsError, match="would be lost"):
+        write_rows(tmp_path / name, [{}])
+    assert (tmp_path / name).read_text() == "pixels"

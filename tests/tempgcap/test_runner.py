@@ -71,3 +71,16 @@ def test_a_model_is_known_by_its_content_and_the_first_releases_results_are_kept
     assert run(folder, [1], identity=(stamps, "float32", "cpu")) == run(folder, [2]) == [1]
     first, second = (shutil.copytree(folder, tmp_path / name, copy_function=shutil.copy) for name in "ab")
     assert run(first, [3]) == run(second, [4]) == [3]
+
+
+def test_results_that_were_stored_under_a_models_file_dates_are_still_used(tmp_path, models):
+    def unused(model, items):
+        raise AssertionError
+
+    spec = specify("judge", models["judge"], ["cpu"], "float32", 1)
+    dates = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(Path(spec.name).iterdir())]
+    with Runner(tmp_path) as runner:
+        runner.run(
+            Step("judging", lambda model, items: [4], {}, spec._replace(identity=(dates, "float32", "cpu"))), ["a"]
+        )
+        assert runner.run(Step("judging", unused, {}, spec), ["a"]) == [4]

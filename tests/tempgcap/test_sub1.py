@@ -7,10 +7,14 @@ from transformers import AutoModelForCausalLM
 
 import divid
 from divid.data import Prompts, to_messages
-from divid.tempgcap.candidates import FilterLog
+from divid.tempgcap.candidates import FilterLog, Window
+from divid.tempgcap.models import specify
+from divid.tempgcap.networks import load_captioner
 from divid.tempgcap.recipe import JUDGE_PROMPT, Sub1
-from divid.tempgcap.sub1 import _cut, apply_rules
+from divid.tempgcap.sub1 import _caption, _cut, apply_rules
+from divid.video.write import write_video
 from tests import tiny
+from tests.model import qwen
 from tests.tempgcap.inputs import Built, candidate, film, source
 from tests.video.clips import encode, numbers, steady
 
@@ -100,3 +104,16 @@ def test_a_captioner_that_says_nothing_makes_no_sample(tmp_path, models):
     sources = [source(tmp_path, rows, "given"), source(tmp_path, rows, "written", recaption=True)]
     built = Built(tmp_path, models=models | {"captioner": str(folder)}, sub1={"sources": sources, "max_new_tokens": 2})
     assert [(row["source"], row["filter"]) for row in built.rows] == [("written", "empty_caption")]
+
+
+def test_a_captioner_that_keeps_the_aspect_sees_the_video_as_when_it_is_asked(tmp_path):
+    qwen.save("qwen3_vl", tmp_path / "qwen")
+    write_video(video := str(tmp_path / "v.mp4"), qwen.clip(grid=(8, 30)).frames, 1)
+    captioner, shapes = load_captioner(str(tmp_path / "qwen"), "cpu", "float32"), []
+    captioner.model.model.tower.vision.register_forward_pre_hook(
+        lambda _, __, options: shapes.append(options["grid_thw"][0, 1:].tolist()), with_kwargs=True
+    )
+    _caption(captioner, [Window(video, 1, 5, "")], frames=2, prompt="Describe.", max_new_tokens=1)
+    captioner.model.open(video, frames=2)
+    assert shapes[0] == shapes[-1] == [16, 60]
+    assert "keeps the aspect" in specify("captioner", str(tmp_path / "qwen"), ["cpu"], "float32", 1).identity

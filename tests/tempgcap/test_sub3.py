@@ -5,9 +5,11 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from divid.tempgcap.candidates import FilterLog
+from divid.tempgcap.sub3 import drop_repeated_captions
 from divid.video import read_frames
 from divid.video.read import frame_times, read_at
-from tests.tempgcap.inputs import ANY_DISTRACTOR, Built, film, source
+from tests.tempgcap.inputs import ANY_DISTRACTOR, Built, candidate, film, source
 from tests.video.clips import encode, numbers, steady
 
 WRITTEN = pytest.mark.parametrize("written", [{}, {"write_videos": True, "video_size": [48, 48]}], ids=["list", "file"])
@@ -102,3 +104,8 @@ def test_clips_that_look_alike_are_not_stitched_and_sources_mix_only_when_told_t
     mixed = Built(tmp_path, "sub3.mix_sources=true", models=models, sub3=settings)
     for n in range(3):
         assert sum("/same/" in clip for clip in mixed.kept[f"same{n}.mp4"].meta["clips"]) == 1
+
+
+def test_captions_that_differ_in_a_vowel_sign_are_no_repeats():
+    clips = [candidate(str(number), caption=caption) for number, caption in enumerate(["दिन", "दान", "दान!"])]
+    assert [clip.id for clip in drop_repeated_captions(clips, 1, FilterLog())] == ["0", "1"]

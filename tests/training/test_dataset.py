@@ -5,8 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from transformers import Trainer, TrainingArguments
 
 from divid.data import read_samples, recast, to_messages
+from divid.data.datasets.convert import convert
 from divid.training import VideoDataset, collate
 from divid.training.batches import Batches
 from divid.training.items import Mixture, SampleFile, items_of
@@ -133,3 +135,20 @@ def test_each_rank_looks_for_its_own_share_of_the_videos(workspace, tmp_path):
     mixture = Mixture([SampleFile(runs.write_rows(tmp_path / "s.jsonl", rows), workspace)], 8, 0, None)
     lines = [[problem.split(":")[1] for problem in mixture.missing(rank, 2)] for rank in range(2)]
     assert lines == [["1"], ["3", "4"]]
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}, {"train": "false"}])
+def test_an_answer_that_is_marked_not_to_be_learnt_is_read_and_has_no_label(built, tmp_path, mark):
+    turns = tiny.chat(None, "One?", "Wrong", "Two?", "Right", "Three?", "Wrong again")
+    rows = [{"messages": [turn | mark if "Wrong" in turn["content"] else turn for turn in turns]}]
+    convert("llava_video", runs.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "s.jsonl")
+    batch, decode = collate(list(VideoDataset(tmp_path / "s.jsonl", built[1]))), built[1].tokenizer.decode
+    assert decode(batch["labels"][batch["labels"] != -100]) == "Right<|im_end|>"
+    assert "Wrong<|im_end|>" in decode(batch["input_ids"][0])
+
+
+def test_a_stock_trainer_evaluates_every_sample(workspace, built, tmp_path):
+    dataset = VideoDataset(workspace / "train.jsonl", built[1])
+    arguments = TrainingArguments(tmp_path, use_cpu=True, per_device_eval_batch_size=7, disable_tqdm=True)
+    output = Trainer(built[0], arguments, data_collator=collate).predict(dataset)
+    assert len(output.predictions) == len(output.label_ids) == len(runs.ROWS) > len(dataset)

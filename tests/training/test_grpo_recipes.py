@@ -55,7 +55,7 @@ def test_a_run_resumes_to_the_same_weights_with_any_size_of_pass(run, workspace,
     trained, before = (divid.load(folder).model for folder in (tmp_path / "out", workspace / "model"))
     name = "model.layers.0.mlp.down_proj.weight"
     assert (trained.state_dict()[name] - before.state_dict()[name]).abs().max() > 1e-3
-    assert trained.config.writes_timestamps and trained.config.text_config.pad_token_id is None
+    assert not trained.config.writes_timestamps and trained.config.text_config.pad_token_id is None
     assert trained.generation_config.to_diff_dict() == before.generation_config.to_diff_dict()
     with pytest.raises(ValueError, match="was made with a grpo section; choose another output"):
         run()

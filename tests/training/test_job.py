@@ -11,11 +11,13 @@ from divid.data import read_predictions
 from divid.evaluation import grounding_metrics
 from divid.model.config import SELECTIONS
 from divid.ops import diagnosis
-from divid.training import VideoDataset, collate
+from divid.training import VideoDataset, collate, train
 from divid.training.dry_run import describe
 from divid.training.job import Job
 from divid.training.model import part_of
 from divid.training.run import trainer_for
+from tests import tiny
+from tests.model import qwen
 from tests.training import runs
 
 
@@ -248,3 +250,40 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(workspace, tmp_path):
     assert "Global batch: 4 items, 5.3 samples" in text
     assert "Steps: 9 (3.00 epochs)" in text
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_too_short_to_teach_spans_leaves_a_model_that_still_grounds(run, workspace, tmp_path, capsys):
+    run("train={steps: 3, save_every: 2}", "tune.lora=2")
+    assert "does not write spans yet" in capsys.readouterr().err
+    answer = divid.load(tmp_path / "out").open(workspace / "0.mp4").ground("a door opens")
+    assert (answer.source, len(answer.spans)) == ("scores", 1)
+    saved = [*(tmp_path / "out").glob("[!.]*.*"), *(tmp_path / "out").glob("checkpoint-*/*")]
+    assert len({path.stat().st_mode for path in saved}) == 1
+
+
+def test_a_model_that_is_to_learn_spans_is_told_the_time_of_its_frames(run, workspace, tmp_path):
+    qwen.save("qwen2_vl", tmp_path / "qwen")
+    rows = f"data.train={{file: {runs.write_rows(tmp_path / 's.jsonl', runs.ROWS[:1])}, root: {workspace}}}"
+    run(f"model={{name: {tmp_path / 'qwen'}, keyframe_grid: 6}}", rows, "train={steps: 1, global_batch: 1}")
+    trained = divid.load(tmp_path / "out")
+    assert "seconds>" in trained.processor.apply_chat_template(tiny.chat(str(workspace / "0.mp4"), "When?"))
+    assert not trained.model.config.writes_timestamps
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_checkpointing_leaves_no_hook_and_changes_no_gradient(run, workspace, tmp_path, lora):
+    changes = [f"tune={{lora: {lora}, connector: false}}", "train.steps=1"]
+    job = Job(workspace / "recipe.yaml", [*changes, "train.gradient_checkpointing=true"])
+    assert not any(module._forward_hooks for module in job.model.model.modules())
+    for name in ("true", "false"):
+        run(*changes, f"train.gradient_checkpointing={name}", name=name)
+    runs.assert_same_weights(tmp_path / "true", tmp_path / "false", atol=1e-6)
+
+
+def test_a_tilde_in_a_recipe_leads_home(workspace, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").symlink_to(workspace)
+    paths = ["output=~/run", "data.cache=~/features", "data.train=~/work/train.jsonl", "model.name=~/work/model"]
+    train("~/work/recipe.yaml", [*paths, "train.steps=1"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["features", "run", "work"]

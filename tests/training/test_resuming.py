@@ -83,7 +83,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, launch, reference, tmp_path)
     assert codes == [2]
     assert "cannot save step 4" in error
     assert [path.name for path in (tmp_path / "out").iterdir() if path.is_dir()] == ["checkpoint-2"]
-    assert divid.load(tmp_path / "out/checkpoint-2").model.config.writes_timestamps
+    assert not divid.load(tmp_path / "out/checkpoint-2").model.config.writes_timestamps  # Two steps teach no spans.
     run(*changes)
     runs.assert_same_weights(tmp_path / "out", reference, atol=1e-5)
 

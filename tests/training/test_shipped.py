@@ -65,7 +65,7 @@ def test_the_stages_and_the_fine_tune_run_one_after_another(workspace, tmp_path,
     assert train("stage2_7b", small)["step"] == (1 + 3 + 3 + 1 + 1 + 1) / 2
     train("charades_sta.yaml", small)
     config = divid.load("runs/charades_sta").model.config
-    assert (config.num_frames, config.num_keyframes, config.writes_timestamps) == (128, 32, True)
+    assert (config.num_frames, config.num_keyframes, config.writes_timestamps) == (128, 32, False)
 
 
 @pytest.mark.parametrize("name", ["lora", ROOT / "examples/lora.yaml"])

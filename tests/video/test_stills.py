@@ -146,3 +146,10 @@ def test_digits_after_a_dot_are_a_counter_or_decimals_as_the_folder_shows(tmp_pa
     for name, frame in zip(names, FRAMES, strict=False):
         Image.fromarray(frame).save(tmp_path / f"{name}.png")
     assert numbers(read_frames(tmp_path, 99, times=range(len(names))).frames).tolist() == list(range(len(names)))
+
+
+def test_a_videos_own_folder_is_not_taken_for_its_poster(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "poster.jpg")
+    (tmp_path / "film.mp4").touch()
+    with pytest.raises(ValueError, match=r"name .*film\.mp4"):
+        read_frames(tmp_path, 4)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from divid.video import read_frames
-from divid.video.write import write_video
+from divid.video.write import save_video, write_video
 from tests.video.clips import assert_true_times, picture, steady
 
 
@@ -37,3 +37,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, frames):
     with pytest.raises(ValueError, match=r"v\.mp4: "):
         write_video(tmp_path / "v.mp4", frames, 25)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_video_is_not_cut_over_itself(tmp_path):
+    write_video(path := tmp_path / "v.mp4", map(picture, range(4)), 1)
+    with pytest.raises(ValueError, match="is an input"):
+        save_video(path, [{"path": path, "end": 2}])
+    assert read_frames(path, 8).duration == 4

@@ -1,5 +1,6 @@
 """GRPO, in which a group's completions share one encoded video, in sampling and in the loss."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from divid.training.trl.dataset import Chat, Row, chat_of, check_columns
 from divid.video.types import Clip
 
 _ROWS = "rows"  # In a pass's inputs: the place of each of its sequences in the round.
+# TRL 1.20 hands the prompts' other inputs on to `generate`. Later releases ask for them.
+_HANDS_ON_INPUTS = "multimodal_fields" in inspect.signature(trl.GRPOTrainer._generate_single_turn).parameters
 _SOURCES = ("path", "url", "video", "image")
 
 
@@ -109,15 +112,20 @@ class GRPOTrainer(DividMixin, trl.GRPOTrainer):  # type: ignore[name-defined]
         self._rounds[self.model.training], self._rows = self._round(rows), list(range(len(rows)))
         return super()._generate_and_score_completions(rows) | {_ROWS: self._rows}
 
-    def _tokenize_prompts(self, prompts: Any) -> tuple[list[list[int]], None, dict[str, Any]]:
+    def _tokenize_prompts(self, prompts: Any) -> tuple[Any, ...]:
         with self.accelerator.autocast():
-            inputs = self._rounds[self.model.training].inputs(self._rows)
+            inputs = self._video_inputs = self._rounds[self.model.training].inputs(self._rows)
         tokens, real = inputs.pop("input_ids"), inputs.pop("attention_mask").bool()
-        return [own[mask].tolist() for own, mask in zip(tokens, real, strict=True)], None, inputs
+        ids = [own[mask].tolist() for own, mask in zip(tokens, real, strict=True)]
+        return (ids, None, inputs) if _HANDS_ON_INPUTS else (ids, None)
 
-    def _generate_single_turn(self, prompt_ids: Any, images: Any, inputs: dict[str, Any], *args: Any) -> Any:
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any) -> Any:
         with evaluating(self.model, torch.no_grad), self.accelerator.autocast():
-            return super()._generate_single_turn(prompt_ids, images, inputs, *args)
+            return super()._generate_single_turn(prompt_ids, images if _HANDS_ON_INPUTS else self._video_inputs, *args)
+
+    def _get_image_inputs(self, inputs: dict[str, Any], input_ids: Tensor) -> dict[str, Any]:
+        """TRL asks this for the `images` that `_generate_single_turn` got, and gives the result to `generate`."""
+        return self._prepare_input(inputs)
 
     def _compute_loss(self, model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
         self._rows = inputs[_ROWS]

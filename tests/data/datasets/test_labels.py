@@ -78,6 +78,9 @@ def written():
         ("a.csv", "from\tto\ttext\n1\t2.5\tthe door opens\n8\t9\tthe door opens\n3\t60\the sits & waits\n"),
         ("a.srt", SRT),
         ("a.en.vtt", VTT),
+        ("a.pt-BR.srt", SRT.replace("</i>\n", "</i><BR/>").replace("sits &", "sits\\N&")),
+        ("a.eng.vtt", VTT.replace("\n\n", "\n \n")),
+        ("a.vtt", VTT.replace("start\n<v Ann>the ", "start\n \nthe\n \n") + " \n\n00:09.000 --> 00:09.010\n \n \n"),
     ],
 )
 def test_labels_become_one_sample_a_text_inside_the_video(convert, name, text):
@@ -114,7 +117,14 @@ def test_captions_and_questions(convert):
 
 
 @pytest.mark.parametrize("kind", ["csv", "srt", "vtt"])
-@pytest.mark.parametrize("videos", [["a.mp4"], ["cams/1/x in y.mp4", "cams/2/x in y.mp4"]])
+@pytest.mark.parametrize(
+    "videos",
+    [
+        ["a.mp4"],
+        ["cams/1/x in y.mp4", "cams/2/x in y.mp4"],
+        ["cams/9.05\u202fAM.mp4", "cams/9.05 AM.mp4", "cams/a  b.mp4"],
+    ],
+)
 def test_what_search_writes_converts(convert, kind, videos):
     query = '=a <b>"red"</b> & {blue}, car (0.50) in town'
     hits = [
@@ -122,7 +132,7 @@ def test_what_search_writes_converts(convert, kind, videos):
     ]
     for video in videos:
         stand_in(Path(video))
-    write(Findings(queries=[query], hits=hits, profiles=dict.fromkeys(videos, ())), f"hits.{kind}", None)
+    write(Findings(queries=[query], hits=hits, profiles=dict.fromkeys(videos, ())), [f"hits.{kind}"], None)
     options = [] if kind == "csv" else ["--video", "a.mp4"] if len(videos) == 1 else ["--videos", "cams"]
     assert convert(f"hits.{kind}", None, *options).err == ""
     assert written() == [(video, query, ((1.125, 2), (5, 7))) for video in videos]
@@ -148,3 +158,30 @@ def test_a_bad_label_is_named_with_its_line(convert, name, text, message):
     assert (result.status, message in result.err, Path("out/s.jsonl").exists()) == (2, True, False), result.err
     if ":1:" not in message and "no labels" not in message:
         assert "1 left out" in convert(name, text, "--skip-bad").out
+
+
+@pytest.mark.parametrize("options", [[], ["--videos", "."]])
+def test_subtitles_are_on_the_video_of_their_whole_name(convert, options):
+    assert convert("a.top.srt", SRT, *options).status == 2
+    for name in ("a.top", "a.de"):
+        stand_in(Path(f"{name}.mp4")).rename(f"{name}.mxf")
+        assert convert(f"{name}.srt", SRT, *options).status == 0
+        assert {video for video, *_ in written()} == {f"{name}.mxf"}
+
+
+def test_subtitles_among_the_videos_keep_to_their_own_folder(convert):
+    for name in ("cam1/2.mp4", "cam2/1.mp4", "cam2/2.mp4"):
+        stand_in(Path(name))
+    assert "cam2/1.mp4 has its name" in convert("cam1/1.srt", SRT, "--videos", ".").err
+    assert convert("cam1/2.srt", SRT, "--videos", ".").status == 0
+    assert {video for video, *_ in written()} == {"cam1/2.mp4"}
+
+
+@pytest.mark.parametrize("out", ["a.mp4", "link.jsonl", "notes.txt"])
+def test_no_input_is_written_over(convert, capsys, out):
+    Path("a.csv").write_text("start,end,query\n1,2,x")
+    Path("notes.txt").write_text("mine")
+    Path("link.jsonl").hardlink_to("a.csv")
+    before = Path(out).read_bytes()
+    result = run(capsys, "data", "convert", "csv", "a.csv", "--out", out)
+    assert (result.status, "would be lost" in result.err, Path(out).read_bytes()) == (2, True, before)

@@ -13,7 +13,7 @@ from divid.data import Sample, write_samples
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
 from divid.evaluation.compare.feature_cache import FeatureCache
 from divid.evaluation.compare.methods import Workload
-from divid.evaluation.compare.summary import wilson
+from divid.evaluation.compare.summary import percentage, wilson
 from divid.inference import VideoModel
 from divid.inference.toolkit import next_tokens
 from divid.model.processing.script import Script
@@ -157,3 +157,29 @@ def test_bad_input_is_refused_before_anything_is_written(files, tmp_path, capsys
     write_samples("s.jsonl", [Sample(id="a", video=files / "clip.mp4", query="noise", spans=[(1, 2)])])
     result = run(capsys, *command(files, "out", files / "clip.mp4", *arguments))
     assert result.status == 2 and message in result.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (
+            "5",
+            ["5.", "It is 5, I think", "5.0", "(5)", "有5个"],
+            ["2.5", "5.2", ".5", "-5", "1,5", "5,000", "1/5", "5:30", "3-5"],
+        ),
+        ("2.5", ["about 2.5 m"], ["2", "12.5", "2.55"]),
+        ("five", ["five dogs"], ["twenty-five", "twenty five"]),
+        ("can", ["a can"], ["I can't tell"]),
+        ("red car", ["A Red  car's door"], ["red, car", "a red cart"]),
+        ("猫", ["是一只猫。"], ["是狗"]),
+        ("कम", ["बहुत कम है"], ["कमी"]),
+    ],
+)
+def test_a_part_of_a_number_or_of_a_word_is_not_the_answer(answer, right, wrong):
+    assert [reply for reply in right + wrong if Question("What?", answer).is_right(reply)] == right
+
+
+def test_questions_that_go_with_their_video_give_a_wider_interval():
+    hits = [True] * 10 + [False] * 10
+    assert percentage(hits, "ab" * 10) == percentage(hits, "a" * 20) == pytest.approx(wilson(10, 20))
+    assert percentage(hits, sorted("abcd" * 5)) == pytest.approx(wilson(1.5, 3))

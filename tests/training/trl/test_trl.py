@@ -16,6 +16,7 @@ from divid.evaluation import Benchmark, score
 from divid.model import from_vlm
 from divid.training.trl import DPOTrainer, GRPOTrainer, SFTTrainer, format_reward, iou_reward, to_dataset
 from tests import tiny
+from tests.evaluation.runs import parrot
 from tests.model import qwen
 from tests.model.test_conversion import make_smolvlm, saved
 
@@ -123,7 +124,7 @@ def test_sft_learns_only_the_completion_of_a_sample_and_takes_a_models_name(work
     with torch.no_grad():
         each = [log_probs(model, processor, row["prompt"], own) for row, own in zip(rows, answers, strict=True)]
     assert trainer.train().training_loss == pytest.approx(-torch.cat(each).mean().item(), rel=1e-5)
-    assert trainer.model.config.writes_timestamps
+    assert not trainer.model.config.writes_timestamps
 
 
 @pytest.mark.parametrize("peft", [False, True])
@@ -330,3 +331,27 @@ def test_the_format_reward_knows_the_models_wording_or_a_pattern():
     assert reward([evidence, one, "B"], **columns) == [1, 0, None]
     thinking = format_reward(r"<think>.*</think>\s*<answer>.*</answer>")
     assert thinking(["<think>a\nb</think> <answer>c</answer>", "<answer>c</answer>"], spans=[[], []]) == [1, 0]
+
+
+def test_a_model_that_is_seen_to_write_spans_is_saved_as_one(workspace, config, tmp_path):
+    loaded = parrot("From 1 to 3 s.")
+    rows = to_dataset(workspace / "train.jsonl", loaded.processor.prompts)
+    trainer = SFTTrainer(loaded.model, config(trl.SFTConfig), train_dataset=rows, processing_class=loaded.processor)
+    trainer.save_model(tmp_path / "saved")
+    assert divid.load(tmp_path / "saved").model.config.writes_timestamps
+
+
+def test_grpo_samples_with_no_hook_under_checkpointing(workspace, config):
+    (model, processor), hooks = tiny.build(), []
+
+    def count_hooks(completions, **columns):
+        hooks.append(sum(len(module._forward_hooks) for module in model.model.modules()))
+        return list(range(len(completions)))
+
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 2, "max_steps": 2}
+    rows = Dataset.from_list([{"video": str(workspace / "0.mp4"), "prompt": "When?"}])
+    GRPOTrainer(
+        model, count_hooks, config(trl.GRPOConfig, **sizes), train_dataset=rows, processing_class=processor
+    ).train()
+    assert model.is_gradient_checkpointing
+    assert hooks == [0, 0]
