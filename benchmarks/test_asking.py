@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from divid import DividConfig, DividProcessor
 from divid.bench.models import LAYERS, TOWER_LAYERS, build, config_of
 from divid.inference import VideoModel
+from divid.model.conversion import conversion_settings
 from divid.model.generation import graphs
-from divid.model.loading.conversion import _untrained_settings
 from divid.timing import wall_clock
 from tests import tiny
 from tests.model.test_graphs import record
@@ -34,7 +34,7 @@ def default_model(small):
         connector="linear",
         pixel_shuffle=4,
         frame_token_id=3,
-        **_untrained_settings({}) | ({"num_frames": 3, "num_keyframes": 2, "shortlist": 2} if small else {}),
+        **conversion_settings({}) | ({"num_frames": 3, "num_keyframes": 2, "shortlist": 2} if small else {}),
     )
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from divid.bench.models import LAYERS, Model, build_all, config_of, inputs_for, question_for
 from divid.bench.operators import assert_agree
 from divid.bench.setting import Setting
-from divid.model.generation.compat import CACHE_NAME
-from divid.model.rows.cache import Conversation, DividCache
+from divid.model.generation.hooks import CACHE_NAME
+from divid.model.kv_cache import DividCache
 from divid.tables import Row
 from divid.timing import Clock, Job, first_run, model_clock, race, time_inside, undisturbed
 
@@ -33,17 +33,16 @@ class _Asker:
         output, self.seconds, self.peak_bytes = first_run(self.first, clock, setting.device)
         self.logits: Tensor = output.logits
         self._answering: DividCache = output[CACHE_NAME]
-        self._video = video = self._answering.fork()  # Without its text, it is what `open` keeps.
-        video.conversations, video.keyframes = [Conversation(prefix=video.conversations[0].prefix)], {}
+        assert self._answering.kv is not None
+        self._kv, self._prefix = self._answering.kv, self._answering.sequences[0].prefix
         self._token = torch.ones(1, 1, dtype=torch.long, device=setting.device)
-        self._replays = setting.on_gpu and model.config.framework != "literal"
+        self._replays = setting.on_gpu and model.method.can_be_captured
 
     def further(self) -> Tensor:
-        return first_token(self._model, {**self._question, "cache": self._video.fork()}).logits
+        return first_token(self._model, {**self._question, "cache": DividCache.on(self._kv, [self._prefix])}).logits
 
     def further_on_new_keyframes(self) -> Tensor:
-        assert self._video.store is not None
-        self._video.store.projections = None
+        self._kv.frames.projected.clear()
         return self.further()
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ from divid.storage.scratch import Scratch
 from divid.video.read import read_frames
 
 if TYPE_CHECKING:
-    from divid.model.processing.processor import DividProcessor
+    from divid.model.processing import DividProcessor
 
 _FRAMES_WITHOUT_A_MODEL = 32
 _AT_A_TIME = 1024  # samples in memory

@@ -12,7 +12,7 @@ from divid.searching.findings import Findings, Hit
 from divid.storage.files import StrPath, as_path, check_not_an_input
 
 if TYPE_CHECKING:
-    from divid.inference.model import VideoModel
+    from divid.model.loading import Loaded
 
 
 def search(
@@ -25,7 +25,7 @@ def search(
     clips: StrPath | None = None,
     every: float = 2.0,
     encoder: StrPath | None = None,
-    model: "StrPath | VideoModel | None" = None,
+    model: "StrPath | Loaded | None" = None,
     check: bool = True,
     device: str | None = None,
     cache: bool = True,

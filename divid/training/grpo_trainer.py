@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from divid.data.samples import Sample
-from divid.model.processing.tokens import Tokens
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.prompt import Tokens
 from divid.training.dataset import Item, collate_text
 from divid.training.features import pin_to_inference
 from divid.training.job import Job

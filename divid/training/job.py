@@ -9,7 +9,6 @@ import torch
 from divid.extras import require
 from divid.hub.identity import weights_id
 from divid.model.backbones.language import length_limit
-from divid.model.processing.script import Script
 from divid.recipes.reading import read_recipe
 from divid.storage.disk_cache import DiskCache, cache_home, digest
 from divid.storage.files import StrPath
@@ -60,7 +59,7 @@ class Job:
         self.model, self.processor = load_model(recipe, self.conversion)
         unsettled = recipe.model.writes_timestamps is None and not self.model.config.writes_timestamps
         self.may_learn_spans = unsettled and bool(tasks & set(SPAN_TASKS))
-        if self.may_learn_spans and self.conversion >= 3 and not Script(self.processor).tells_seconds:
+        if self.may_learn_spans and self.conversion >= 3 and not self.processor.reader.tells_seconds:
             del self.model
             self.model, self.processor = load_model(recipe, self.conversion, writes_timestamps=True)
         cache = None
@@ -89,8 +88,11 @@ class Job:
 
     def _baseline_tokens(self) -> int:
         """How many more tokens this method gives a whole video than Divid's temporal branch has."""
-        rows, config = self.processor.video_rows, self.model.config
-        return config.num_frames * (rows.per_frame - config.temporal_grid**2) + rows.slow_frames * rows.per_slow_frame
+        counts, config = self.processor.frame_tokens, self.model.config
+        return (
+            config.num_frames * (counts.per_frame - config.temporal_grid**2)
+            + counts.slow_frames * counts.per_slow_frame
+        )
 
 
 def _check_for_grpo(recipe: DividRecipe) -> None:

@@ -57,7 +57,7 @@ def test_set_changes_the_model_and_no_cached_video_hides_it(files, capsys, name)
         options = [word for setting in settings for word in ("--set", setting)]
         return json.loads(run(capsys, *command(files, name, "a cat", "--json", *short, *options)).out)
 
-    usual, changed = answer(), answer("num_keyframes=1", "num_frames = 5", "num_keyframes=3", "device=cpu")
+    usual, changed = answer(), answer("num_frames = 5", "num_keyframes=3", "device=cpu")
     assert [(len(each["times"]), len(each["keyframes"][0])) for each in (usual, changed)] == [(6, 2), (5, 3)]
     assert answer("dtype=bfloat16")["scores"] != usual["scores"]
 

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor
-from divid.model.loading.folders import load_pretrained
-from divid.model.rows.causal import with_flash_attn, with_sdpa
+from divid.model.causal import with_flash_attn, with_sdpa
+from divid.model.loading import load_pretrained
 from tests import tiny
 from tests.model.promises import assert_same_generation, generate, two_turns
 
@@ -89,7 +89,7 @@ def change(name, function):
         (change("labels", lambda _, inputs: inputs["input_ids"]), r"labels\[0, 0\] is on a voter or on the video"),
         (change("labels", lambda x, inputs: x.where(inputs["voter_mask"] == 0, 7)), "is on a voter"),
         (change("voter_mask", lambda x, _: x[:, 1:]), "voter_mask has shape"),
-        (change("voter_mask", lambda x, _: x * 0 + 1), "marks a lead or video row"),
+        (change("voter_mask", lambda x, _: x * 0 + 1), "marks a lead or video token"),
         (change("input_ids", lambda x, _: x + 1000), "tokens run from 0 to 261"),
         (change("input_ids", lambda x, _: x[0]), r"it must be \[batch, length\]"),
         (change("input_ids", lambda x, _: x.float()), "must be a tensor of integers"),

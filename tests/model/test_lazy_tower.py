@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from divid.model import Evidence
-from divid.model.keyframes.context import contexts_of
-from divid.model.keyframes.shortlist import shortlist
-from divid.model.processing.script import Script
-from divid.model.rows.batch import Piece
+from divid.model.batch import Sequence
+from divid.model.keyframes import _timestamps
+from divid.model.voting import shortlist
 from divid.video import Clip
 from tests import tiny
 from tests.model import promises
@@ -84,9 +83,9 @@ def test_lora_learns_through_the_keyframes_own_pass_also_under_autocast():
 def test_a_frames_context_is_its_own_timestamp_without_the_end_of_the_frame_before():
     model, processor = tiny.build()
     processor.frame_template = "at {timestamp}<global-img>{frame}<fake_token_around_image>"
-    tokens = Script(processor).video([0, 9.5, 10])
-    video = Piece.of(tokens.ids, lead_rows=tokens.lead_rows, video_rows=tokens.video_rows, frames=range(3))
-    timestamps = [processor.tokenizer.decode(context.timestamp) for context in contexts_of(model.config, video)]
+    tokens = processor.builder.video([0, 9.5, 10])
+    video = Sequence.video_of(tokens.ids, tokens.lead_tokens, 3, tokens.framing)
+    timestamps = [processor.tokenizer.decode(ids) for ids in _timestamps(model.config, video)]
     assert timestamps == ["at 0.0s<global-img>", "at 9.5s<global-img>", "at 10.0s<global-img>"]
 
 
@@ -147,9 +146,9 @@ def test_an_int8_tower_is_close_to_float_at_both_sizes_follows_its_weights_and_l
     for _ in range(2):
         with torch.no_grad():
             tower.vision.encoder.layers[0].mlp.fc2.weight.mul_(-2)
-            model.config.int8_tower = False
+            model.tower.int8 = False
             exact = tower(pixels)
-            model.config.int8_tower = True
+            model.tower.int8 = True
             quick = tower(pixels)
             assert torch.equal(tower(pixels[2:3])[:, :16], quick[2:3, :16])
         assert not torch.equal(quick, exact)
@@ -173,7 +172,7 @@ def test_text_may_follow_its_video_in_a_later_call():
 
 @pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
-    monkeypatch.setattr("divid.model.keyframes.shortlist._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.voting._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)
     cache = model.encode_video(**processor("Who?", tiny.clip()))
     for mode, question in (
@@ -204,6 +203,6 @@ def test_under_a_device_map_int8_runs_or_says_why_not(tmp_path, offloaded):
         if name not in ("", "model", "model.layers", "tower")
     }
     mapped = type(model).from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "disk")
-    inputs, model.config.int8_tower = processor("Who?", tiny.clip()), offloaded.startswith("model")
-    with nullcontext() if model.config.int8_tower else pytest.warns(UserWarning, match="its weights are offloaded"):
+    inputs, model.tower.int8 = processor("Who?", tiny.clip()), offloaded.startswith("model")
+    with nullcontext() if model.tower.int8 else pytest.warns(UserWarning, match="its weights are offloaded"):
         torch.testing.assert_close(mapped(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)

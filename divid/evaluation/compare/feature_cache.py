@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from divid.model.vision.feeding import FedTower
+from divid.model.tower import Tower
 
 
 class FeatureCache:
@@ -17,9 +17,9 @@ class FeatureCache:
         self._features: dict[object, Tensor] = {}
         self._unsorted: list[tuple[object, Tensor, Tensor]] | None = None
 
-    def serve(self, tower: FedTower) -> None:
+    def serve(self, tower: Tower) -> None:
         forward = tower.forward
-        kind = tower.grid, tower.config.int8_tower, getattr(tower, "share", None)
+        kind = tower.grid, tower.int8, tower.share
 
         def remembering(pixels: Tensor, size: int | None = None, grid: tuple[int, int] | None = None) -> Tensor:
             how = kind, size, grid

@@ -10,10 +10,9 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from divid.extras import require
-from divid.model.loading.folders import load_pretrained
+from divid.model.loading import load_pretrained
 from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
+from divid.model.processing import DividProcessor
 from divid.model.running import evaluating, unwrapped
 from divid.storage.files import StrPath
 from divid.training.trl.dataset import chat_of
@@ -49,7 +48,7 @@ def refuse(args: TrainingArguments, why: str, *names: str) -> None:
 def tokenizer_for_trl(model: PreTrainedModel, processor: DividProcessor) -> PreTrainedTokenizerBase:
     """What TRL gets while it sets up. From a processor it would expect images, and a template that it can probe."""
     stops = torch.tensor(model.generation_config.eos_token_id or [], dtype=torch.int64).view(-1).tolist()
-    if (stop := Script(processor).stop_id) not in stops:  # The probe would find the end of a turn.
+    if (stop := processor.builder.stop_id) not in stops:  # The probe would find the end of a turn.
         model.generation_config.eos_token_id = [*stops, stop]
     tokenizer = copy.copy(processor.tokenizer)
     tokenizer.chat_template = "{{ '' }}"
@@ -87,6 +86,8 @@ class DividMixin:
         self.processing_class: Any = processor  # Checkpoints get it, and so they load as models.
         for model in self._models():
             add_head(model, self.accelerator.autocast, **head)
+            # A tower that learns runs in floats in the loss, so it must do so for sampling and the reference too.
+            model.tower.int8 = model.tower.int8 and not tower_learns(self.model)
         rows, self._span_rows = self.train_dataset, []
         if hasattr(rows, "__len__") and {"prompt", "spans"} <= set(rows.column_names):
             places = [place for place, spans in enumerate(rows["spans"]) if spans]
@@ -117,14 +118,6 @@ class DividMixin:
                 answers += answer(self.model, processor, dict(batch), most)
         unwrapped(self.model).config.writes_timestamps = writes_spans(answers)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._one_tower():
-            return super().training_step(*args, **kwargs)  # type: ignore[misc]
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._one_tower():
-            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
-
     def _send_telemetry(self) -> None:
         """Divid reports to nobody."""
 
@@ -142,16 +135,4 @@ class DividMixin:
         try:
             yield
         finally:
-            vars(model).pop("enable_input_require_grads", None)
-
-    @contextmanager
-    def _one_tower(self) -> Iterator[None]:
-        """A tower that learns runs in floats in the loss, so it must not run in int8 for sampling or the reference."""
-        configs = [model.config for model in self._models() if model.config.int8_tower and tower_learns(self.model)]
-        for config in configs:
-            config.int8_tower = False
-        try:
-            yield
-        finally:
-            for config in configs:
-                config.int8_tower = True
+            model.__dict__.pop("enable_input_require_grads", None)

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel, TrainingArguments
 
-from divid.model.processing.processor import DividProcessor
-from divid.model.processing.script import Script
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
 from divid.model.running import evaluating, unwrapped
-from divid.model.vision.feeding import FedTower
+from divid.model.tower import Tower
 from divid.storage.files import StrPath
 from divid.training.trl.base import (
     DividMixin,
@@ -172,7 +171,7 @@ class Round:
         tower: A frozen one, whose features then serve sampling, the reference and the loss. Or None.
     """
 
-    def __init__(self, rows: Sequence[Row], processor: DividProcessor, tower: FedTower | None) -> None:
+    def __init__(self, rows: Sequence[Row], processor: DividProcessor, tower: Tower | None) -> None:
         self._processor, self._tower = processor, tower
         self._clips: dict[str, Clip] = {}
         self._features: dict[tuple[Clip, ...], Tensor] = {}
@@ -205,7 +204,7 @@ class Round:
                 source = part[key]
                 name = repr((source if isinstance(source, str | bytes | list) else id(source), options))
                 if name not in self._clips:
-                    self._clips[name] = Script(self._processor).read(source, **options)
+                    self._clips[name] = self._processor.reader.read(source, **options)
                 clips.append(self._clips[name])
                 parts[index] = {"type": part["type"], "video": clips[-1]}
         return Prompt(chat, tuple(clips))

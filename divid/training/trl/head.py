@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from divid.extras import require
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
 
 require("trl", extra="trl", purpose="Training with TRL")
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel, TrainingArguments
 
-from divid.model.processing.processor import DividProcessor
-from divid.model.rows.batch import IGNORED
+from divid.model.batch import IGNORED
+from divid.model.processing import DividProcessor
 from divid.storage.files import StrPath
 from divid.training.trl.base import (
     DividMixin,
