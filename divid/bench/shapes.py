@@ -1,4 +1,4 @@
-"""The shapes that the operators are timed on, and the arithmetic that each needs."""
+"""The shapes that the operators are timed on."""
 
 from functools import lru_cache
 
@@ -6,7 +6,7 @@ from divid.bench.setting import Setting
 from divid.ops.cases import Case, Turn, Video, make_case, pack
 
 TOP_K, PATCHES = 32, 64
-LEAD_ROWS, TIMESTAMP_ROWS, QUESTION_ROWS, ANSWER_ROWS = 16, 7, 64, 192
+LEAD_TOKENS, TIMESTAMP_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 16, 7, 64, 192
 WITH_BACKWARD = ("train", "ragged")
 
 
@@ -14,7 +14,7 @@ def videos_of(frames: int = 128) -> dict[str, list[Video]]:
     """Each shape, by name."""
 
     def video(frames: int, *turns: Turn) -> Video:
-        return Video(lead=LEAD_ROWS, frames=frames, stamp_rows=TIMESTAMP_ROWS, frame_rows=16, turns=turns)
+        return Video(lead=LEAD_TOKENS, frames=frames, stamp_rows=TIMESTAMP_TOKENS, frame_rows=16, turns=turns)
 
     prompt, step = Turn(text=64, queries=64, voters=64), Turn(text=128, queries=1, voters=0)
     return {
@@ -40,14 +40,3 @@ def case_for(shape: str, setting: Setting) -> Case:
         top_k=TOP_K,
     )
     return case.to(setting.device, setting.dtype)
-
-
-def count_flops(case: Case) -> dict[str, int]:
-    """The products that each step cannot avoid. A key that both branches see counts once; a masked one, never."""
-    voting = attending = 0
-    for s in case.layout.segments:
-        seen_by_all = len(s.lead) + len(s.video) + len(s.text) - s.queries
-        voting += s.voters * seen_by_all + s.voters * (s.voters + 1) // 2
-        attending += s.queries * (seen_by_all + len(s.keys)) + s.queries * (s.queries + 1) // 2
-    product = 2 * case.q.shape[1] * case.q.shape[2]
-    return {"scores": product * voting, "forward": 2 * product * attending, "backward": 5 * product * attending}

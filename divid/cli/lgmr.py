@@ -1,39 +1,38 @@
 """`divid lgmr`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from divid import lgmr
-from divid.cli.ask import Device, VideoPath
+from divid.cli.options import AsJson, Command, Device, Overrides, VideoPath
 from divid.lgmr.synopses import read_paragraphs, read_synopses
-from divid.storage.files import to_json
+from divid.progress import is_first_rank
+from divid.storage.files import check_file_place, check_not_an_input, to_json
 
 app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Find each paragraph of a synopsis in a long video, with LGMR."
 )
 
 _Model = Annotated[str, typer.Option(help="The folder that `divid lgmr train` wrote, or a hub id.")]
-_AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a result.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def train(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or videos, or synopground.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    as_json: _AsJson = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
 ) -> None:
     """Train a model. The same command resumes a run that was stopped."""
     from divid.lgmr import training
 
     figures = training.train(recipe, overrides or ())
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         _show({name: value for name, value in figures.items() if name.startswith(("step", "loss", "eval_"))}, as_json)
 
 
-@app.command("eval")
+@app.command("eval", cls=Command)
 def evaluate(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The annotations.")],
     model: _Model,
@@ -47,26 +46,31 @@ def evaluate(
         Path | None, typer.Option(help="Draw each synopsis against its true spans, in this folder.")
     ] = None,
     device: Device = None,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a model: R@0.1 to R@0.7 and mIoU, in percent."""
     synopses = read_synopses(file, format, videos)
-    if out is not None and (out.is_dir() or out.resolve() == file.resolve()):
-        raise ValueError(f"{out}: is a folder, or the annotations themselves; name another file for the predictions")
-    grounder, features = lgmr.load(model, device=device), (video_features or (), text_features)
+    if out is not None:
+        features = [path for folder in (*(video_features or ()), text_features) if folder for path in folder.glob("*")]
+        check_not_an_input(out, [file, *features, *Path(model).glob("*")])
+        check_file_place(out)
+    grounder = lgmr.load(model, device=device)
     from divid.lgmr import evaluation
 
-    _show(evaluation.evaluate(grounder, synopses, *features, alone=alone, out=out, plots=plots), as_json)
+    _show(
+        evaluation.evaluate(grounder, synopses, video_features or (), text_features, alone=alone, out=out, plots=plots),
+        as_json,
+    )
 
 
-@app.command()
+@app.command(cls=Command)
 def ground(
     video: VideoPath,
     synopsis: Annotated[Path, typer.Argument(metavar="SYNOPSIS", help="Paragraphs in order, between blank lines.")],
     model: _Model,
     plot: Annotated[Path | None, typer.Option(help="Draw spans and attention into this .png or .svg file.")] = None,
     device: Device = None,
-    as_json: _AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Print one span for each paragraph."""
     from divid.plots.figure import check_figure_path
@@ -76,7 +80,7 @@ def ground(
     paragraphs = read_paragraphs(synopsis)
     probe(video)  # Refuse what can be refused before PyTorch takes its seconds to load.
     if plot is not None:
-        check_figure_path(plot)
+        check_figure_path(plot, video, synopsis)
     grounding = lgmr.load(model, device=device).ground(video, paragraphs)
     for number, (text, (start, end)) in enumerate(zip(paragraphs, grounding.spans, strict=True), 1):
         row = {"id": str(number), "query": text, "spans": [[start, end]]}

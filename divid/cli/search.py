@@ -7,11 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from divid.cli.ask import Device, Encoder, Model, Settings, parse_settings
+from divid.cli.options import (
+    AsJson,
+    Check,
+    Device,
+    Encoder,
+    Model,
+    Settings,
+    parse_settings,
+)
 
 _SOME_WERE_NOT_SEARCHED = 1
-
-Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
 
 
 def search(
@@ -19,8 +25,8 @@ def search(
     query: Annotated[list[str], typer.Option(help="What to look for. Repeat it for more.")],
     top: Annotated[int | None, typer.Option(min=1, help="The most hits for each query.")] = None,
     min_score: Annotated[float, typer.Option(help="The least score of a hit, from 0 to 1.")] = 0.5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a hit.")] = False,
-    out: Annotated[Path | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html file.")] = None,
+    as_json: AsJson = False,
+    out: Annotated[list[Path] | None, typer.Option(help="Also write a .csv, .srt, .vtt or .html. Repeat it.")] = None,
     clips: Annotated[Path | None, typer.Option(help="Also cut each hit to a file in this folder.")] = None,
     every: Annotated[float, typer.Option(help="Seconds between the index's frames.")] = 2.0,
     encoder: Encoder = None,
@@ -42,9 +48,9 @@ def search(
         from divid.inference.settings import load_with
 
         options["model"] = load_with(model, given, device=device)
-    findings = run(paths, query, top=top, min_score=min_score, out=out, clips=clips, every=every, **options)
+    findings = run(paths, query, top=top, min_score=min_score, outs=out or (), clips=clips, every=every, **options)
     for line in [json.dumps(asdict(hit)) for hit in findings.hits] if as_json else [table(findings)]:
         print(line, flush=True)
-    write(findings, out, clips)
+    write(findings, out or (), clips)
     if findings.failures:
         raise typer.Exit(_SOME_WERE_NOT_SEARCHED)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 from pydantic_core import to_json
 
 from divid.data.json_files import Row, read_rows
@@ -19,7 +20,7 @@ from divid.data.plain_samples import plain_task
 from divid.data.samples import Sample, Task, from_row, id_problems
 from divid.data.text_files import OnError, read_pieces
 from divid.progress import track
-from divid.storage.files import StrPath, content_hash
+from divid.storage.files import StrPath, as_path, content_hash
 from divid.storage.scratch import Scratch
 
 TASKS: tuple[Task, ...] = get_args(Task)
@@ -50,7 +51,7 @@ class SampleTable:
     """
 
     def __init__(self, path: StrPath, root: StrPath | None, on_error: OnError, *, content: str | None = None) -> None:
-        self.path, self._folder = path, Path(Path(path).parent if root is None else root).absolute()
+        self.path, self._folder = path, as_path(Path(path).parent if root is None else root).absolute()
         if content is None:
             next(read_pieces(path))  # What is no text, or is too large, is refused before it is hashed.
         self.content = content or content_hash(path)
@@ -93,7 +94,7 @@ class SampleTable:
                 yield from ((row, path) for path in paths.split(b"\0") if paths and not os.access(path, os.F_OK))
             first += len(chunk)
 
-    def _column(self, name: str, dtype: Any) -> np.ndarray:
+    def _column(self, name: str, dtype: DTypeLike) -> np.ndarray:
         return np.concatenate([np.frombuffer(part.buffers()[1], dtype, len(part)) for part in self._table[name].chunks])
 
     def _batches(self, on_error: OnError) -> Iterator[pa.RecordBatch]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,9 @@ import torch
 from divid.data.samples import Sample
 from divid.data.tasks import recast, to_messages
 from divid.evaluation.candidate import seeded
-from divid.evaluation.cgbench import CGBenchPrompts
-from divid.evaluation.groups import Group, system_message
+from divid.evaluation.groups import Group, system_message, unless_unreadable
+from divid.evaluation.official_prompts import CGBenchPrompts, Wording
 from divid.evaluation.results import Result, VideoResults
-from divid.evaluation.wordings import Wording
 from divid.inference.answer import Answer
 from divid.inference.encoded_video import check_fits
 from divid.inference.model import VideoModel
@@ -36,26 +35,25 @@ class Asker:
     batch_size: int
     official: CGBenchPrompts | Wording | None = None  # In place of the model's own prompts.
 
-    def decode_ahead(self, groups: Sequence[Group]) -> Iterator[tuple[Group, Future[Clip | None]]]:
-        """Each group with its frames. While the caller works on one, a thread decodes the next."""
+    def run(self, groups: Sequence[Group]) -> Iterator[VideoResults | str]:
+        """Each group's results, or why its video cannot be read. While one is answered, a thread decodes the next."""
         with ThreadPoolExecutor(1, "divid-decoder") as thread:
-            clips = (thread.submit(self._decode, group.first) for group in groups)
-            upcoming = next(clips, None)
-            for group in groups:
-                assert upcoming is not None
-                current, upcoming = upcoming, next(clips, None)
-                yield group, current
+            decoding = [thread.submit(self._read, group) for group in groups[:1]]
+            for index, group in enumerate(groups):
+                decoding += [thread.submit(self._read, after) for after in groups[index + 1 : index + 2]]
+                read = unless_unreadable(group, decoding.pop(0).result)
+                yield read if isinstance(read, str) else self.answer(group, *read)
 
-    def answer(self, group: Group, clip: Clip | None) -> VideoResults:
+    def answer(self, group: Group, stamp: str, clip: Clip | None) -> VideoResults:
         """Answer every question of the group."""
         first = group.first
         with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
             if clip is None:
-                return VideoResults(stamp=group.stamp(), results=[self._answer_without_video(first)])
+                return VideoResults(stamp=stamp, results=[self._answer_without_video(first)])
             video = self.candidate.open_clip(clip, first.start, first.end, self._system(first))
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
-        return VideoResults(stamp=group.stamp(), duration=video.duration, times=video.times, results=results)
+        return VideoResults(stamp=stamp, duration=video.duration, times=video.times, results=results)
 
     def _system(self, sample: Sample) -> str | None:
         if not isinstance(self.official, Wording) or self.official.system is None:
@@ -66,6 +64,10 @@ class Asker:
             warnings.warn(f"{error}, so the benchmark's instruction stands only in each prompt", stacklevel=1)
             return None
         return self.official.system
+
+    def _read(self, group: Group) -> tuple[str, Clip | None]:
+        """The stamp comes first, so that a file which is replaced meanwhile cannot vouch for the old one's results."""
+        return group.stamp(), self._decode(group.first)
 
     def _decode(self, sample: Sample) -> Clip | None:
         if sample.source is None:

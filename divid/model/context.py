@@ -11,7 +11,7 @@ from divid.model.backbones.language import position_axes
 from divid.model.frames import FrameCache
 from divid.model.kv_cache import DividCache, KeyValues
 from divid.model.packing import Plan, SelectionPlan
-from divid.ops.fused.operators import rotate, rotate_and_store
+from divid.ops.fused import rotate, rotate_and_store
 from divid.ops.layout import Layout
 
 Choose = Callable[[Tensor], tuple[Tensor, Tensor]]  # from a tensor [frames, ...] to the chosen indices and their parts

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from divid.hub.identity import weights_sample
-from divid.ops.int8.layers import Block, Linear, misfit
+from divid.ops.int8 import Block, Linear, misfit
 
 
 class Int8Tower:

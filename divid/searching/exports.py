@@ -1,35 +1,73 @@
-"""Putting the hits where people work."""
+"""Putting the hits where people work: a table or subtitles, one HTML page with no script, and clips."""
 
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import jinja2
+import numpy as np
+
+from divid.data.values import words_of
 from divid.progress import track
 from divid.searching.findings import Findings, Hit
-from divid.searching.page import page
-from divid.searching.text_formats import as_csv, as_srt, as_vtt
-from divid.storage.files import StrPath, write_text
-from divid.video.write import save_video
+from divid.searching.text_formats import as_csv, as_srt, as_vtt, clock, printable
+from divid.storage.files import StrPath, check_file_place, write_text
+from divid.video.write import save_video, thumbnails
 
-_FORMATS = {".csv": as_csv, ".srt": as_srt, ".vtt": as_vtt, ".html": page}
+if TYPE_CHECKING:
+    from divid.searching.index import Profile
+
+_BINS, _FRAMES, _HEIGHT = 500, 3, 135
+_LOGITS = (-12, 2)  # The bottom and the top of every timeline, so that they can be compared.
+
 _LONGEST_NAME = 24  # Letters, of up to four bytes each.
 
 
-def check_places(out: StrPath | None, clips: StrPath | None) -> None:
+def page(findings: Findings) -> str:
+    options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, **options)
+    pages.filters |= {"clock": clock, "printable": printable, "outline": _outline}
+    seconds = sum(profiles[0].end for profiles in findings.profiles.values())
+    pictures = {hit: _thumbnails(hit) for hit in sorted(findings.hits, key=lambda hit: hit.video)}  # Each opens once.
+    return pages.get_template("page.html").render(findings=findings, seconds=seconds, link=_link, pictures=pictures)
+
+
+def _outline(profile: "Profile") -> str:
+    """The points of a polygon in a box of 1000 by 100. A bin shows its best moment, so no brief peak is lost."""
+    edges = np.unique(np.linspace(0, len(profile.logits), _BINS + 1).astype(int))
+    tops = np.interp(np.maximum.reduceat(profile.logits, edges[:-1]), _LOGITS, (98, 0))
+    corners = zip(np.repeat(1000 * edges / edges[-1], 2), [100, *np.repeat(tops, 2), 100], strict=True)
+    return " ".join(f"{x:.0f},{y:.0f}" for x, y in corners)
+
+
+def _thumbnails(hit: Hit) -> list[str]:
+    return thumbnails(hit.video, np.linspace(hit.start, hit.end, 2 * _FRAMES + 1)[1::2], _HEIGHT)
+
+
+def _link(hit: Hit) -> str:
+    """A browser plays just that stretch of the file, on the machine that searched."""
+    return f"{Path(hit.video).absolute().as_uri()}#t={hit.start},{hit.end}"
+
+
+_FORMATS = {".csv": as_csv, ".srt": as_srt, ".vtt": as_vtt, ".html": page}
+
+
+def check_places(outs: Sequence[Path], clips: Path | None) -> None:
     """Refuse now what could not be written after hours of indexing."""
-    if out is not None and Path(out).suffix.lower() not in _FORMATS:
-        raise ValueError(f"{out}: cannot write this kind of file; use one of {', '.join(_FORMATS)}")
-    if out is not None and Path(out).is_dir():
-        raise IsADirectoryError(f"{out}: is a folder; give a file name")
-    for folder in [Path(out or "").parent] * (out is not None) + [Path(clips or "")] * (clips is not None):
+    for out in outs:
+        if out.suffix.lower() not in _FORMATS:
+            raise ValueError(f"{out}: cannot write this kind of file; use one of {', '.join(_FORMATS)}")
+        check_file_place(out)
+    for folder in [out.parent for out in outs] + ([] if clips is None else [clips]):
         if not (nearest := next(path for path in (folder, *folder.absolute().parents) if path.exists())).is_dir():
             raise NotADirectoryError(f"{nearest}: is a file, so nothing can be written inside it")
         if not os.access(nearest, os.W_OK):
             raise PermissionError(f"{nearest}: cannot be written to")
 
 
-def write(findings: Findings, out: StrPath | None, clips: StrPath | None) -> None:
-    if out is not None:
+def write(findings: Findings, outs: Sequence[StrPath], clips: StrPath | None) -> None:
+    for out in outs:
         write_text(out, _FORMATS[Path(out).suffix.lower()](findings))
     if clips is not None:
         by_video = sorted(enumerate(findings.hits, 1), key=lambda pair: pair[1].video)
@@ -39,5 +77,5 @@ def write(findings: Findings, out: StrPath | None, clips: StrPath | None) -> Non
 
 def _clip_name(rank: int, hit: Hit) -> str:
     """Only letters and digits of the query and the video go into it, so it cannot lead elsewhere."""
-    query, video = ("-".join(re.findall(r"\w+", text))[:_LONGEST_NAME] for text in (hit.query, Path(hit.video).stem))
+    query, video = ("-".join(words_of(text))[:_LONGEST_NAME] for text in (hit.query, Path(hit.video).stem))
     return f"{rank:03}_{query}_{video}_{hit.start:.1f}s.mp4"

@@ -3,11 +3,11 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from divid.storage.files import PARTIAL_PREFIX, StrPath, flush, remove, to_json, write_json
+from divid.storage.files import PARTIAL_PREFIX, StrPath, as_path, flush, remove, to_json, write_json
 from divid.storage.versions import check_version, located
 
 _VERSION = 1
@@ -24,7 +24,7 @@ class RunFolder:
     record_name, identity_key = "run.json", "identity"
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         self.staging = self.path / f"{PARTIAL_PREFIX}save"
 
     def has_results(self) -> bool:
@@ -54,7 +54,7 @@ class RunFolder:
         if any(not path.name.startswith((_LOCK, PARTIAL_PREFIX)) for path in self.path.glob("*")) and not self.record():
             raise FileExistsError(f"{self.path}: holds files that no {self.kind} wrote; choose a new or empty folder")
 
-    def hold(self) -> Any:
+    def hold(self) -> AbstractContextManager[object]:
         """A context in which no other process holds the folder."""
         from filelock import FileLock, Timeout
 

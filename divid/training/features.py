@@ -4,12 +4,13 @@ import hashlib
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from divid import __version__
 from divid.data.samples import Sample
@@ -108,11 +109,11 @@ def run_tower(frames: Frames, tower: Tower) -> Tensor:
     return features
 
 
-def hold_still(tower: Tower) -> None:
+def pin_to_inference(tower: Tower) -> None:
     """Make a frozen tower that the model calls by itself compute as in `run_tower`, once it is in eval mode."""
     running = ExitStack()
 
-    def enter(vision: Any, inputs: object) -> None:
+    def enter(vision: PreTrainedModel, inputs: object) -> None:
         running.enter_context(torch.no_grad())
         running.enter_context(torch.autocast(vision.device.type, enabled=False))
 
@@ -134,6 +135,6 @@ def _hash(tower: Tower) -> str:
         "threshold": config.change_threshold,
     }
     savings["int8"] = tower.int8 and tower.vision.device.type == "cpu"
-    used = [savings] if any(savings.values()) else []
+    used: list[object] = [savings] if any(savings.values()) else []
     used += [{"merged_to": tower.share}] if tower.share is not None else []
     return digest(weights.hexdigest(), vision, pooling, config.image_mean, config.image_std, *used)

@@ -17,11 +17,12 @@ from divid.training.bad_samples import BadSamples
 from divid.training.checkpoints import TrainingFolder
 from divid.training.dataset import RecipeDataset
 from divid.training.features import FeatureCache
-from divid.training.items import Ingredient, Mixture
+from divid.training.items import Mixture, SampleFile
 from divid.training.model import CONVERSION, choose_weights, load_model
 from divid.training.recipe import DividRecipe, Source
-from divid.training.rewards import SPAN_TASKS, find_rewards
+from divid.training.rewards import find_rewards
 from divid.training.settings import import_quietly, read_deepspeed
+from divid.training.validation import SPAN_TASKS
 
 
 class Job:
@@ -56,8 +57,11 @@ class Job:
         tasks = {task for counts in self.mixture.task_counts() for task in counts}
         self.rewards = {} if recipe.grpo is None else find_rewards(recipe, tasks)
         self.model, self.processor = load_model(recipe, self.conversion)
-        if recipe.model.writes_timestamps is None and tasks & set(SPAN_TASKS):
-            self.model.config.writes_timestamps = True
+        unsettled = recipe.model.writes_timestamps is None and not self.model.config.writes_timestamps
+        self.may_learn_spans = unsettled and bool(tasks & set(SPAN_TASKS))
+        if self.may_learn_spans and self.conversion >= 3 and not self.processor.reader.tells_seconds:
+            del self.model
+            self.model, self.processor = load_model(recipe, self.conversion, writes_timestamps=True)
         cache = None
         if data.cache and not recipe.tune.tower:
             folder = cache_home() / "features" if data.cache is True else data.cache
@@ -69,7 +73,7 @@ class Job:
             self.inputs["the hash of the base model's weights"] = digest(weights_id(self.model, torch.bfloat16))
         self.tuned = choose_weights(self.model, recipe)  # the model, or PEFT's wrapper around it
 
-        longest = data.max_length + data.grow_max_length * self._rivals_rows()
+        longest = data.max_length + data.grow_max_length * self._baseline_tokens()
         limit = length_limit(self.model.config.text_config)[0]
         if recipe.grpo is not None and (limit := limit - recipe.grpo.max_new_tokens) < 1:
             raise ValueError(f"{recipe.where('grpo.max_new_tokens')}: so many new tokens leave no room for a prompt")
@@ -79,13 +83,16 @@ class Job:
         self.held_out = None if held_out is None else dataset(held_out)
 
     def _mix(self, sources: Sequence[Source]) -> Mixture:
-        ingredients = [Ingredient(**source.model_dump()) for source in sources]
-        return Mixture(ingredients, self.recipe.data.samples_per_video, self.recipe.train.seed, self.bad.on_error)
+        files = [SampleFile(**source.model_dump()) for source in sources]
+        return Mixture(files, self.recipe.data.samples_per_video, self.recipe.train.seed, self.bad.on_error)
 
-    def _rivals_rows(self) -> int:
-        """How many more rows this framework gives a whole video than Divid's temporal branch has."""
-        rows, config = self.processor.frame_tokens, self.model.config
-        return config.num_frames * (rows.per_frame - config.temporal_grid**2) + rows.slow_frames * rows.per_slow_frame
+    def _baseline_tokens(self) -> int:
+        """How many more tokens this method gives a whole video than Divid's temporal branch has."""
+        counts, config = self.processor.frame_tokens, self.model.config
+        return (
+            config.num_frames * (counts.per_frame - config.temporal_grid**2)
+            + counts.slow_frames * counts.per_slow_frame
+        )
 
 
 def _check_for_grpo(recipe: DividRecipe) -> None:

@@ -13,14 +13,17 @@ from torch.utils.data import DataLoader
 from divid.data.predictions import Prediction, write_predictions
 from divid.model.backbones import language
 from divid.model.batch import IGNORED
+from divid.model.running import evaluating
 from divid.ops.diagnosis import backend_for, check_backend
-from divid.training import validation as _validation
+from divid.training import validation
 from divid.training.dataset import Item, collate_text
-from divid.training.features import Frames, hold_still, run_tower
+from divid.training.features import Frames, pin_to_inference, run_tower
 from divid.training.gates import GateMeter
 from divid.training.job import Job
 from divid.training.model import save_model
+from divid.training.recipe import DividRecipe
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
+from divid.training.validation import SPAN_TASKS, VIDEOS_PROBED
 
 _VIDEOS, PROBLEMS = "videos", "problems"
 _SKIPPED = "skipped.jsonl"
@@ -33,7 +36,9 @@ def _collate(items: Sequence[Item]) -> dict[str, Any]:
 
 
 class SupervisedTrainer(RecipeTrainer):
-    """Feeds the model from the feature cache, and watches gates, speed, bad samples and held-out answers."""
+    """Feeds the model from the feature cache, and tracks gates, speed, bad samples and held-out answers."""
+
+    recipe: DividRecipe
 
     def __init__(self, job: Job) -> None:
         self.divid, self.processor, self.held_out = job.model, job.processor, job.held_out
@@ -41,11 +46,13 @@ class SupervisedTrainer(RecipeTrainer):
         self.model_accepts_loss_kwargs = True  # Trainer cannot always tell through PEFT.
         self._gates = GateMeter(job.model.model.layers)
         self._bad, self._inputs = job.bad, job.inputs
+        self._probed = job.mixture.items_with(SPAN_TASKS, VIDEOS_PROBED) if job.may_learn_spans else []
+        self._probed_at: int | None = None
         self.notes["conversion"] = job.conversion
         # With no cache to fill, the tower need see in full only the frames that the model puts on its shortlist.
         self._on_demand = bool(job.model.config.shortlist) and job.dataset.cache is None and not job.recipe.tune.tower
         if self._on_demand:
-            hold_still(job.model.tower)
+            pin_to_inference(job.model.tower)
         self._tokens, self._labels, self._clock = 0, 0, time.perf_counter()
 
     def inputs(self) -> dict[str, str]:
@@ -68,7 +75,7 @@ class SupervisedTrainer(RecipeTrainer):
         self._tokens, self._labels = self._tokens + tokens, self._labels + labels
         step = self.state.global_step + 1
         logged = step % self.settings.log_every == 0 or step == self.args.max_steps
-        with self._gates.watching() if logged else nullcontext():
+        with self._gates.recording() if logged else nullcontext():
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def count(self, inputs: dict[str, Any]) -> tuple[int, int]:
@@ -103,40 +110,57 @@ class SupervisedTrainer(RecipeTrainer):
             batch = self._with_frames(*collate_text(items))
             loss += float(self.model(**batch, num_items_in_batch=1).loss)
             labels += int((batch["labels"] != IGNORED).sum())
-            questions = [_validation.questions_of(item) for item in items]
+            questions = [validation.questions_of(item) for item in items]
             if asked := [sample for item in questions for sample in item.samples]:
-                limit = max(map(_validation.longest_answer, items))
-                texts = _validation.answer(
+                limit = max(map(validation.longest_answer, items))
+                texts = validation.answer(
                     self.model, self.processor, self._with_frames(*collate_text(questions)), limit
                 )
                 predictions += [Prediction(sample.id, text=text) for sample, text in zip(asked, texts, strict=True)]
         predictions = self.gather(predictions)
-        loss, labels = (sum(self.gather([value])) for value in (loss, labels))
+        loss, labels = sum(self.gather([loss])), sum(self.gather([labels]))
         if predictions and self.is_world_process_zero():
             write_predictions(self.folder.path / "validation.jsonl", predictions)
         self._settle_bad_samples(self.state.global_step)
         if not labels:
             raise ValueError(f"{self.folder.path / _SKIPPED}: every validation sample was skipped")
-        figures = {"loss": loss / labels, **_validation.metrics(self.held_out.samples, predictions)}
+        figures = {"loss": loss / labels, **validation.metrics(self.held_out.samples, predictions)}
         self._clock += time.perf_counter() - started
         return figures
 
     def export(self, folder: Path) -> None:
+        self._probe_spans()
+        if self._probed and not self.divid.config.writes_timestamps:
+            self.say("note: the model does not write spans yet, so `ground` keeps to frame scores; train it for longer")
         tuned = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         save_model(tuned, self.processor, self.settings.dtype, folder)
 
     def _save(self, output_dir: str, *args: Any, **kwargs: Any) -> None:
         """With its processor, a checkpoint loads as a model. Given it, Trainer would change the special tokens."""
+        self._probe_spans()
         super()._save(output_dir, *args, **kwargs)
         if self.args.should_save:
             self.processor.save_pretrained(output_dir)
+
+    def _probe_spans(self) -> None:
+        """`ground` reads the model's text only if it has been seen to write spans. Until then frame scores serve."""
+        if not self._probed or self._probed_at == self.state.global_step:
+            return
+        answers, devices = [], [] if self.settings.on_cpu else [self.args.device]
+        with evaluating(self.model, torch.no_grad), torch.random.fork_rng(devices), self.accelerator.autocast():
+            for item in map(self.train_dataset.__getitem__, self._probed):
+                if (asked := validation.questions_of(item, SPAN_TASKS)).samples:
+                    batch = self._with_frames(*collate_text([asked]))
+                    answers += validation.answer(self.model, self.processor, batch, validation.longest_answer(item))
+        self.divid.config.writes_timestamps = validation.writes_spans(answers)
+        self._probed_at = self.state.global_step
 
     def _check_step(self, *args: Any) -> None:
         self._settle_bad_samples(self.state.global_step - 1)
         super()._check_step(*args)
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Tokens stay on the host, where the model plans its rows."""
+        """Tokens stay on the host, where the model plans its passes."""
         return self._with_frames(inputs, inputs.pop(_VIDEOS))
 
     def _with_frames(self, batch: dict[str, Any], videos: list[Frames]) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def test_a_run_resumes_to_the_same_weights_with_any_size_of_pass(run, workspace,
     trained, before = (divid.load(folder).model for folder in (tmp_path / "out", workspace / "model"))
     name = "model.layers.0.mlp.down_proj.weight"
     assert (trained.state_dict()[name] - before.state_dict()[name]).abs().max() > 1e-3
-    assert trained.config.writes_timestamps and trained.config.text_config.pad_token_id is None
+    assert not trained.config.writes_timestamps and trained.config.text_config.pad_token_id is None
     assert trained.generation_config.to_diff_dict() == before.generation_config.to_diff_dict()
     with pytest.raises(ValueError, match="was made with a grpo section; choose another output"):
         run()
@@ -84,7 +84,7 @@ def test_a_bad_sample_is_left_out_of_rewards_and_loss(run, workspace, grpo, tmp_
     changes = [*grpo, f"data.train={runs.write_rows(tmp_path / 's.jsonl', rows)}", "train={steps: 2, global_batch: 1}"]
     with pytest.raises(ValueError, match=r"s.jsonl:2: .*cut.mp4"):
         run(*changes, name="stopped")
-    assert run(*changes, "data.skip_bad=true")["skipped"] == 1
+    assert run(*changes, "data.max_bad_samples=null")["skipped"] == 1
     bad, good = sorted(runs.log(tmp_path / "out"), key=lambda line: "reward" in line)
     assert "reward" not in bad and bad["grad_norm"] == 0 < good["grad_norm"]
 

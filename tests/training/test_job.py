@@ -10,12 +10,14 @@ import divid
 from divid.data import read_predictions
 from divid.evaluation import grounding_metrics
 from divid.model.variants import SELECTIONS
-from divid.ops import diagnosis as _diagnosis
-from divid.training import VideoDataset, collate
+from divid.ops import diagnosis
+from divid.training import VideoDataset, collate, train
 from divid.training.dry_run import describe
 from divid.training.job import Job
 from divid.training.model import part_of
-from divid.training.run import trainer_for as DividTrainer
+from divid.training.run import trainer_for
+from tests import tiny
+from tests.model import qwen
 from tests.training import runs
 
 
@@ -31,7 +33,7 @@ def test_the_trainer_takes_the_steps_of_a_plain_loop(workspace, reference):
     model.tower.requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3, weight_decay=0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
-    trainer = DividTrainer(Job(workspace / "recipe.yaml", ["train.device_batch=4"]))
+    trainer = trainer_for(Job(workspace / "recipe.yaml", ["train.device_batch=4"]))
     for indices, line in zip(trainer.get_train_dataloader().batch_sampler, runs.log(reference), strict=True):
         loss = model(**collate([dataset[index] for index in indices])).loss
         loss.backward()
@@ -63,7 +65,7 @@ def test_gradient_checkpointing_runs_layers_again_and_changes_nothing(workspace,
     job = Job(workspace / "recipe.yaml", [f"output={tmp_path}/out", "train.gradient_checkpointing=true"])
     calls = []
     job.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    DividTrainer(job).run()
+    trainer_for(job).run()
     assert len(calls) == 2 * 4 * 4
     runs.assert_same_weights(tmp_path / "out", reference, atol=1e-5)
 
@@ -203,13 +205,13 @@ def test_a_bad_sample_stops_the_run_with_its_line(run, workspace, tmp_path, row,
 
 def test_skipped_samples_are_counted_once_and_logged(run, workspace, tmp_path, capsys):
     samples = runs.write_rows(tmp_path / "s.jsonl", [runs.ROWS[0], *(row for row, _ in BAD_ROWS)])
-    assert run(f"data.train={{file: {samples}, root: {workspace}}}", "data.skip_bad=true")["skipped"] == 5
+    assert run(f"data.train={{file: {samples}, root: {workspace}}}", "data.max_bad_samples=null")["skipped"] == 5
     problems = [json.loads(line)["problem"] for line in (tmp_path / "out/skipped.jsonl").read_text().splitlines()]
     assert sorted(problem.split(": ")[0] for problem in problems) == [f"{samples}:{line}" for line in range(2, 7)]
     assert capsys.readouterr().err.count("warning: skipped") == 5
     runs.write_rows(samples, [BAD_ROWS[0][0]])
     with pytest.raises(ValueError, match="every sample was skipped"):
-        run(f"data.train={samples}", "data.skip_bad=true", name="none")
+        run(f"data.train={samples}", "data.max_bad_samples=null", name="none")
 
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])
@@ -225,13 +227,13 @@ def test_a_step_that_is_not_finite_is_named_and_not_saved(workspace, tmp_path, w
 
     job.model.connector.register_forward_hook(spoil)
     with pytest.raises(ValueError, match=rf"the {what} is not finite on {workspace}/train.jsonl:3;"):
-        DividTrainer(job).run()
+        trainer_for(job).run()
     for checkpoint in (tmp_path / "out").glob("checkpoint-*"):
         assert all(weight.isfinite().all() for weight in runs.weights(checkpoint).values())
 
 
 def test_wrong_kernels_stop_the_run_before_its_first_step(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(_diagnosis._TOLERANCES, torch.float32, 1e-12)
+    monkeypatch.setitem(diagnosis._TOLERANCES, torch.float32, 1e-12)
     with pytest.raises(ValueError, match="kernels are wrong on cpu"):
         run()
     assert not (tmp_path / "out/log.jsonl").exists()
@@ -248,3 +250,40 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(workspace, tmp_path):
     assert "Global batch: 4 items, 5.3 samples" in text
     assert "Steps: 9 (3.00 epochs)" in text
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_too_short_to_teach_spans_leaves_a_model_that_still_grounds(run, workspace, tmp_path, capsys):
+    run("train={steps: 3, save_every: 2}", "tune.lora=2")
+    assert "does not write spans yet" in capsys.readouterr().err
+    answer = divid.load(tmp_path / "out").open(workspace / "0.mp4").ground("a door opens")
+    assert (answer.source, len(answer.spans)) == ("scores", 1)
+    saved = [*(tmp_path / "out").glob("[!.]*.*"), *(tmp_path / "out").glob("checkpoint-*/*")]
+    assert len({path.stat().st_mode for path in saved}) == 1
+
+
+def test_a_model_that_is_to_learn_spans_is_told_the_time_of_its_frames(run, workspace, tmp_path):
+    qwen.save("qwen2_vl", tmp_path / "qwen")
+    rows = f"data.train={{file: {runs.write_rows(tmp_path / 's.jsonl', runs.ROWS[:1])}, root: {workspace}}}"
+    run(f"model={{name: {tmp_path / 'qwen'}, keyframe_grid: 6}}", rows, "train={steps: 1, global_batch: 1}")
+    trained = divid.load(tmp_path / "out")
+    assert "seconds>" in trained.processor.apply_chat_template(tiny.chat(str(workspace / "0.mp4"), "When?"))
+    assert not trained.model.config.writes_timestamps
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_checkpointing_leaves_no_hook_and_changes_no_gradient(run, workspace, tmp_path, lora):
+    changes = [f"tune={{lora: {lora}, connector: false}}", "train.steps=1"]
+    job = Job(workspace / "recipe.yaml", [*changes, "train.gradient_checkpointing=true"])
+    assert not any(module._forward_hooks for module in job.model.model.modules())
+    for name in ("true", "false"):
+        run(*changes, f"train.gradient_checkpointing={name}", name=name)
+    runs.assert_same_weights(tmp_path / "true", tmp_path / "false", atol=1e-6)
+
+
+def test_a_tilde_in_a_recipe_leads_home(workspace, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").symlink_to(workspace)
+    paths = ["output=~/run", "data.cache=~/features", "data.train=~/work/train.jsonl", "model.name=~/work/model"]
+    train("~/work/recipe.yaml", [*paths, "train.steps=1"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["features", "run", "work"]

@@ -12,7 +12,7 @@ from divid.model.baselines.merging import match, merge, unit_sizes
 from divid.model.config import DividConfig
 from divid.model.int8_tower import Int8Tower, projections, with_layers
 from divid.model.tower import Connector, Tower, TowerKind
-from divid.ops.int8.layers import Linear
+from divid.ops.int8 import Linear
 
 
 class ToMe(Merging):

@@ -12,8 +12,7 @@ from divid.model.context import ForwardContext
 from divid.model.frames import Frames
 from divid.model.generation.decode import DecodePlan
 from divid.model.kv_cache import DividCache, KVCache
-from divid.ops.capture import overwrite
-from divid.ops.layout import Layout, Segment
+from divid.ops.layout import Layout, Segment, overwrite
 
 
 class Bucket(NamedTuple):

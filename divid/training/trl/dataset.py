@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from divid.data.prompts import Prompts
-from divid.data.samples import Sample, read_samples
+from divid.data.samples import Sample, is_learnt, read_samples
 from divid.data.tasks import to_messages
 from divid.extras import require
 from divid.storage.files import StrPath
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 Row = Mapping[str, Any]
 Chat = list[dict[str, Any]]
@@ -16,7 +19,7 @@ Chat = list[dict[str, Any]]
 _UNREAD = ("image", "images", "videos", "tools", "chat_template_kwargs")
 
 
-def to_dataset(samples: StrPath | Iterable[Sample], prompts: Prompts) -> Any:
+def to_dataset(samples: StrPath | Iterable[Sample], prompts: Prompts) -> "Dataset":
     """A `datasets.Dataset` for `SFTTrainer` or `GRPOTrainer`. It names the videos, and decodes none.
 
     Args:
@@ -68,6 +71,8 @@ def chat_of(row: Row, *columns: str) -> Chat:
         if not isinstance(row[name], str | list):
             raise TypeError(f"a row's {name!r} is {row[name]!r:.60}; it must be text or a list of messages")
         messages = [alone] if isinstance(row[name], str) else row[name]
+        if name != "prompt" and any(one["role"] == "assistant" and not is_learnt(one) for one in messages):
+            raise ValueError(f"a row's {name!r} has an answer that is marked as not to be learnt; move it to 'prompt'")
         chat += [{"role": message["role"], "content": _parts(message["content"])} for message in messages]
     if (video := row.get("video")) is not None:
         question = _question(chat)
