@@ -14,7 +14,7 @@ override VIDEO := $(value VIDEO)
 override QUESTION := $(value QUESTION)
 export VIDEO QUESTION
 
-.PHONY: demo test test-oldest test-lmms-eval lint format bench example gpu-check release-check
+.PHONY: demo test test-oldest test-torchao test-lmms-eval lint format bench example gpu-check release-check
 
 demo: .venv/base
 	@$(BIN)/python examples/demo.py "$$VIDEO" "$$QUESTION"
@@ -27,6 +27,12 @@ test-oldest: .venv/dev
 		&& rm -rf .venv/oldest.partial/numpy* && mv .venv/oldest.partial .venv/oldest; }
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(MAKE) test ARGS="-p xdist tests/model tests/inference tests/hub/test_pipeline.py --ignore tests/model/baselines"
+
+# Apart from .venv, because transformers imports torchao wherever it is installed, which slows every start.
+test-torchao: .venv/dev
+	test -d .venv/torchao || { $(PIP) --target .venv/torchao.partial --upgrade --no-deps torchao \
+		&& mv .venv/torchao.partial .venv/torchao; }
+	PYTHONPATH=$(CURDIR)/.venv/torchao OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/model/test_loading.py -k torchao
 
 # Apart from .venv, whose PyAV it would replace, and with only what its core imports.
 test-lmms-eval: .venv/dev

@@ -82,7 +82,9 @@ def evaluate(
     split: Split = None,
     frames: Frames = None,
     settings: Settings = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer; 128, or 1,024 if it thinks first.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Questions on one video to answer at a time.")] = 16,
     device: Device = None,
     dtype: Dtype = None,

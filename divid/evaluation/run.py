@@ -31,9 +31,11 @@ from divid.storage.files import StrPath, remove, write_json
 if TYPE_CHECKING:
     from divid.evaluation.asking import Asker
     from divid.evaluation.searching import SearchAsker
-    from divid.inference.model import VideoModel
+    from divid.inference.generating import THINKING_TOKENS
+from divid.inference.model import VideoModel
 
 _OFFICIAL = "official_prompts"  # Their key in a run's settings.
+_MAX_NEW_TOKENS = 128
 
 
 def evaluate(
@@ -43,7 +45,7 @@ def evaluate(
     *,
     videos: StrPath | None = None,
     frames: int | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: int | None = None,
     batch_size: int = 16,
     device: str | None = None,
     dtype: str | None = None,
@@ -67,7 +69,7 @@ def evaluate(
         model: What `divid.load` takes, with its `device`, `dtype` and `settings`; or what it returned.
         videos: The folder of the videos. A file of samples needs none.
         frames: How many frames to read; by default the model's number.
-        max_new_tokens: The longest answer.
+        max_new_tokens: The longest answer; by default 128 tokens, or 1,024 for a model that thinks first.
         batch_size: How many questions on one video are answered at a time.
         limit: Use only the first so many videos. A later run can add the rest.
         skip_missing: Count the questions on a missing or unreadable video as wrong, where that would be an error.
@@ -106,6 +108,8 @@ def evaluate(
 
     with join_ranks() as ranks, ExitStack() as held:
         candidate = load_candidate(model, device, dtype, settings or {})
+        thinks = candidate.processor.builder.invites_thinking(candidate.processor.prompts.grounding)
+        max_new_tokens = max_new_tokens or (THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
         asking = {"frames": frames or candidate.processor.num_frames, "max_new_tokens": max_new_tokens}
         asking |= {"batch_size": batch_size}
         record = {"divid": __version__, "search": None} | _describe_questions(benchmark) | asking | describe(candidate)

@@ -16,7 +16,7 @@ from transformers.utils import cached_file, logging
 from divid.hub.revisions import download_advice, revision_of
 from divid.storage.files import StrPath
 
-# While it loads, transformers changes what all threads share: PyTorch's default dtype, its initialisers and the logging.
+# While it loads, transformers changes what threads share: PyTorch's default dtype, its initialisers and the logging.
 _loading = threading.RLock()
 
 
@@ -82,7 +82,7 @@ def load_weights(
     To lack a weight, or to have it in another shape, is an error unless `may_lack(its name)`.
     """
     source = None if "state_dict" in options else name
-    # On a GPU, transformers would fetch kernels from the Hub, at any later `train()` too, and put them in place of ours.
+    # On a GPU, transformers would fetch kernels from the Hub, at any later `train()` too, in place of ours.
     options = {"revision": revision_of(source), "use_kernels": False, **options}
     try:
         with quiet_transformers():

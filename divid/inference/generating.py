@@ -14,7 +14,7 @@ from divid.model.processing import DividProcessor
 from divid.model.prompt import Tokens, pad
 from divid.model.verdict import check_finite
 
-_MAX_NEW_TOKENS, _THINKING_TOKENS = 256, 1024
+_MAX_NEW_TOKENS, THINKING_TOKENS = 256, 1024
 
 
 class Reply(NamedTuple):
@@ -65,7 +65,9 @@ def generate(
     """Answer each continuation of the tokens `seen`, for which `cache` holds one sequence each."""
     if options.get("num_return_sequences", 1) != 1:
         raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
-    builder, options = processor.builder, {name: value for name, value in options.items() if value is not None}
+    builder = processor.builder
+    if options.get("max_new_tokens") is None:
+        options.pop("max_new_tokens", None)
     new = pad(continuations, [0] * len(continuations), builder.pad_id)
     past = torch.tensor(seen).expand(len(continuations), -1)
     before = {"input_ids": past, "attention_mask": torch.ones_like(past), "voter_mask": torch.zeros_like(past)}
@@ -76,7 +78,7 @@ def generate(
     options = {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"} | options
     options = {"do_sample": False, "pad_token_id": builder.pad_id, **options, "return_dict_in_generate": False}
     thinks = "max_new_tokens" not in options and any(map(builder.invites_thinking, questions))
-    most = options.setdefault("max_new_tokens", _THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
+    most = options.setdefault("max_new_tokens", THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
     if options.get("stop_strings"):
         options.setdefault("tokenizer", processor.tokenizer)
     options.setdefault("eos_token_id", model.generation_config.eos_token_id or builder.stop_id)

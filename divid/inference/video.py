@@ -106,7 +106,7 @@ class Video:
         return answers
 
     def ground(self, query: str, **generation: Any) -> Answer:
-        """Find when `query` happens: from the model's text if it was trained to write spans, else from frame scores."""
+        """Find when `query` happens: from the model's text if it writes a span, and else from frame scores."""
         return self.ground_many([query], **generation)[0]
 
     def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
@@ -116,9 +116,11 @@ class Video:
         if not self._owner.model.config.writes_timestamps:
             return self._ground_by_scores(queries, generation)
         thinks = processor.builder.invites_thinking(processor.prompts.grounding)
-        options = {"max_new_tokens": None if thinks else _GROUNDING_TOKENS} | generation
+        options: dict[str, Any] = {"max_new_tokens": None if thinks else _GROUNDING_TOKENS} | generation
         written = self.ask_many([processor.prompts.ask_grounding(query) for query in queries], **options)
-        return [replace(answer, question=query) for answer, query in zip(written, queries, strict=True)]
+        answers = [replace(answer, question=query) for answer, query in zip(written, queries, strict=True)]
+        scored = iter(self._ground_by_scores([answer.question for answer in answers if not answer.spans], generation))
+        return [answer if answer.spans else next(scored) for answer in answers]
 
     def _ground_by_scores(self, queries: list[str], generation: dict[str, Any]) -> list[Answer]:
         model, processor, timeline = self._owner.model, self._owner.processor, self._encoded.timeline

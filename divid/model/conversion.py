@@ -160,7 +160,6 @@ def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: 
     ):
         del parts.weights["lm_head.weight"]
     options = {"config": config, "state_dict": parts.weights, "dtype": parts.weights["model.embed_tokens.weight"].dtype}
-    options |= placing
     model, lacking, spare = load_weights(
         DividForConditionalGeneration, name, lambda key: OWN_WEIGHTS.match(key) or key.startswith(untrained), **options
     )
@@ -172,7 +171,8 @@ def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: 
     model.name_or_path = model.config.name_or_path = os.fspath(name)  # PEFT looks it up when it saves.
     model.generation_config = _generation_config(name, processor)
     model.own_processor = processor
-    return model, processor
+    # transformers offloads only the weights that it loads, so the new ones must exist first.
+    return reconfigured(model, **placing) if placing else model, processor
 
 
 def _take_llm(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:

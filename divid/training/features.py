@@ -63,8 +63,8 @@ class FeatureCache:
     It holds no tower, so loader workers can read it.
     """
 
-    def __init__(self, disk: DiskCache, tower: Tower) -> None:
-        self._disk, self._tower_hash, self._geometry = disk, _hash(tower), tower.geometry
+    def __init__(self, disk: DiskCache, tower: Tower, *, on_cpu: bool) -> None:
+        self._disk, self._tower_hash, self._geometry = disk, _hash(tower, on_cpu), tower.geometry
 
     def read(self, sample: Sample, processor: DividProcessor) -> Frames:
         """The features if they are there, else the pixels."""
@@ -121,7 +121,8 @@ def pin_to_inference(tower: Tower) -> None:
     tower.vision.register_forward_hook(lambda *_: running.close(), always_call=True)
 
 
-def _hash(tower: Tower) -> str:
+def _hash(tower: Tower, on_cpu: bool) -> str:
+    """`on_cpu` says where the tower will run. It has not moved there yet."""
     config, weights = tower.config, hashlib.sha256()
     for name, weight in sorted(tower.state_dict().items()):
         weights.update(f"{name} {weight.dtype}".encode())
@@ -134,7 +135,7 @@ def _hash(tower: Tower) -> str:
         "coarse_size": config.coarse_size,
         "threshold": config.change_threshold,
     }
-    savings["int8"] = tower.int8 and tower.vision.device.type == "cpu"
+    savings["int8"] = tower.int8 and on_cpu
     used: list[object] = [savings] if any(savings.values()) else []
     used += [{"merged_to": tower.share}] if tower.share is not None else []
     return digest(weights.hexdigest(), vision, pooling, config.image_mean, config.image_std, *used)

@@ -66,7 +66,7 @@ class Job:
         if data.cache and not recipe.tune.tower:
             folder = cache_home() / "features" if data.cache is True else data.cache
             limit = None if data.cache_gb is None else int(data.cache_gb * 1e9)
-            cache = FeatureCache(DiskCache(folder, limit), self.model.tower)
+            cache = FeatureCache(DiskCache(folder, limit), self.model.tower, on_cpu=recipe.train.on_cpu)
         self.inputs = {f"the hash of {table.path}": table.content for table in self.mixture.tables}
         # Checkpoints hold neither a LoRA's base nor the reference. In bfloat16, the hash is the same at any precision.
         if recipe.tune.lora or (recipe.grpo is not None and recipe.grpo.beta):

@@ -190,3 +190,27 @@ def test_a_question_does_not_wait_for_one_on_another_video():
         first.ask("Who?", max_new_tokens=1, logits_processor=[ask_the_other])
     assert meanwhile == [alone]
     assert all(module.training for module in model.modules())
+
+
+def test_a_keyword_wins_over_a_generation_config(video):
+    config = GenerationConfig(max_new_tokens=7, min_new_tokens=2, suppress_tokens=[*range(6), *range(100, 262)])
+    assert len(video.ask("Who?", generation_config=config, max_new_tokens=2).text) == 2
+
+
+def test_a_stop_string_needs_no_tokenizer_and_does_not_count_as_truncation(video):
+    options = {"max_new_tokens": 8, "suppress_tokens": [*range(6), *range(100, 262)]}
+    whole = video.ask("Who?", **options)
+    stopped = video.ask("Who?", stop_strings=[whole.text[1]], **options)
+    assert (whole.truncated, stopped.truncated) == (True, False)
+    assert stopped.text == whole.text[: whole.text.index(whole.text[1]) + 1]
+
+
+def test_a_model_that_is_asked_to_think_gets_room_for_it(video):
+    letters = {"suppress_tokens": [*range(6), *range(100, 262)]}
+    assert len(video.ask("Think in <think> tags.", **letters).text) == 1024
+
+
+def test_a_model_that_writes_no_span_grounds_by_its_frame_scores():
+    letters = {"suppress_tokens": [*range(39), *range(100, 262)], "max_new_tokens": 3}
+    written, scored = (VideoModel(*tiny.build(writes_timestamps=writes)).open(tiny.clip()) for writes in (True, False))
+    assert written.ground("a cat", **letters) == scored.ground("a cat", **letters)

@@ -1,5 +1,6 @@
 """Frames in full on demand, unchanged frames, and int8."""
 
+import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from divid.model import Evidence
 from divid.model.batch import Sequence
 from divid.model.keyframes import _timestamps
+from divid.model.tower import same_as
 from divid.model.voting import shortlist
 from divid.video import Clip
 from tests import tiny
@@ -206,3 +208,24 @@ def test_under_a_device_map_int8_runs_or_says_why_not(tmp_path, offloaded):
     inputs, model.tower.int8 = processor("Who?", tiny.clip()), offloaded.startswith("model")
     with nullcontext() if model.tower.int8 else pytest.warns(UserWarning, match="its weights are offloaded"):
         torch.testing.assert_close(mapped(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def test_on_a_screen_the_faintest_change_counts():
+    frames = torch.full((3, 3, 64, 64), 255, dtype=torch.uint8)
+    frames[2, :, 30:32, 30] -= 20  # A digit of a large screen, at the tower's size.
+    assert same_as(list(frames), torch.tensor(12.0)) == [0, 0, 2]
+
+
+@pytest.mark.parametrize("change", ["fused AdamW", "one row", "one column"])
+def test_the_int8_tower_follows_a_change_that_pytorch_does_not_count(change):
+    model, processor = tiny.build(int8_tower=True)
+    pixels, weight = processor("Who?", tiny.clip())["pixel_values"], model.tower.vision.encoder.layers[0].mlp.fc1.weight
+    with torch.no_grad():
+        before = model.tower(pixels)
+        if change == "fused AdamW":
+            weight.grad = torch.randn_like(weight)
+            torch.optim.AdamW([weight], 0.1, fused=True).step()
+        else:
+            weight.data[(5, slice(None)) if change == "one row" else (slice(None), 5)] += 1
+        after = model.tower(pixels)
+        assert torch.equal(after, copy.deepcopy(model).tower(pixels)) and not torch.equal(after, before)

@@ -211,7 +211,7 @@ def test_an_opened_video_answers_as_generate_does_also_from_its_file(convert, tm
     assert again.ask("Who?", max_new_tokens=6) == answer
     found = again.ground("a door opens", max_new_tokens=4)
     assert found == video.ground("a door opens", max_new_tokens=4)
-    assert found.source == ("scores" if kind == "qwen2_vl" else "text")
+    assert found.spans
 
 
 @pytest.mark.parametrize(
@@ -253,10 +253,11 @@ def test_a_long_videos_frames_keep_their_aspect_and_pair_no_pictures_that_lie_fa
     assert chat._video._encoded.prefix.framing.grid == (4, 7)
 
 
-def test_videos_of_one_message_share_the_first_ones_shape_and_play_in_turn(convert):
+def test_videos_of_one_message_keep_their_aspect_in_the_first_ones_grid_and_play_in_turn(convert):
     parts = [{"type": "video", "video": video} for video in (qwen.clip(0, 3), qwen.clip(1, 4, (7, 4)))]
-    with pytest.warns(UserWarning, match="16 x 28 is stretched to 28 x 16"):
-        inputs = convert("qwen2_5_vl")[1].apply_chat_template([{"role": "user", "content": parts}], tokenize=True)
+    inputs = convert("qwen2_5_vl")[1].apply_chat_template([{"role": "user", "content": parts}], tokenize=True)
+    lit = inputs["pixel_values"][-1, 0, :, : 16 * 28].view(3, 16, 28).any(0)
+    assert (lit.any(1).sum(), lit.any(0).sum()) == (16, 9)  # It was 28 by 16, and stands between black bars.
     assert inputs["frame_layout"].tolist() == [[4, 7, tick] for tick in (0, 4, 5, 9)]
 
 
@@ -278,7 +279,7 @@ def test_divid_train_learns_from_videos_of_several_shapes_with_its_cache_as_with
         runs.assert_same_weights(tmp_path / "true", tmp_path / "false", atol=1e-4)
     trained = divid.load(tmp_path / "true", device="cpu")
     assert trained.processor.reader.tells_seconds
-    assert trained.open(tmp_path / "1.mp4").ground("a door opens", max_new_tokens=2).source == "text"
+    assert trained.open(tmp_path / "1.mp4").ground("a door opens", max_new_tokens=2).spans
 
 
 def test_training_says_when_a_model_cannot_know_the_times_that_it_is_to_write(convert, tmp_path):
@@ -359,3 +360,22 @@ def test_every_weight_of_a_published_size_has_its_place_and_shape(folder, source
         name: x.shape for name, x in parts.weights.items()
     }
     assert (model.num_parameters(), parts.unused) == (count, [])
+
+
+@torch.no_grad()
+def test_the_towers_attention_takes_one_call_for_each_size_of_window(convert, monkeypatch):
+    model, processor = convert("qwen2_5_vl", keyframe_grid=8, shortlist=0)
+    pixels, calls = processor("Who?", qwen.clip(grid=(4, 8)))["pixel_values"], []
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *x: calls.append(1) or attend(*x))
+    model.tower(pixels, grid=(4, 8))
+    assert len(calls) == len(model.tower.vision.blocks)
+
+
+def test_a_search_shows_the_model_its_candidates_in_their_own_aspect(convert, tmp_path):
+    write_video(tmp_path / "wide.mp4", qwen.clip(grid=(4, 8)).frames, 2)
+    loaded, grids = VideoModel(*convert("qwen3_vl", keyframe_grid=8, shortlist=0)), set()
+    loaded.model.tower.register_forward_pre_hook(lambda _, inputs: grids.add(inputs[0].shape[2:]))
+    encoder = colours.save(tmp_path / "encoder", colours.untrained())
+    divid.search(tmp_path / "wide.mp4", "red", encoder=encoder, model=loaded, min_score=0, top=1)
+    assert grids == {(4 * qwen.ROW, 8 * qwen.ROW)}

@@ -6,6 +6,7 @@ import torch
 from divid.data import Sample
 from divid.storage.disk_cache import DiskCache
 from divid.training.features import FeatureCache
+from divid.video.write import write_video
 from tests import tiny
 from tests.training import runs
 
@@ -17,7 +18,7 @@ def sample(video, **window):
 def test_an_entry_is_found_by_content_tower_and_sampling_alone(workspace, tmp_path):
     model, processor = tiny.build()
     video, disk = shutil.copy(workspace / "2.mp4", tmp_path / "v.mp4"), DiskCache(tmp_path / "cache")
-    cache = FeatureCache(disk, model.tower)
+    cache = FeatureCache(disk, model.tower, on_cpu=True)
     pixels = cache.read(sample(video), processor)
     cache.features(pixels, model.tower)
 
@@ -25,7 +26,9 @@ def test_an_entry_is_found_by_content_tower_and_sampling_alone(workspace, tmp_pa
         other, its_processor = tiny.build(seed, **settings)
         if seed == 0:
             other.tower.load_state_dict(model.tower.state_dict())
-        return FeatureCache(disk, other.tower).read(sample(video, **window or {}), its_processor).are_features
+        return (
+            FeatureCache(disk, other.tower, on_cpu=True).read(sample(video, **window or {}), its_processor).are_features
+        )
 
     stored = cache.read(sample(video), processor)
     assert (stored.times, stored.duration) == (pixels.times, 9.0)
@@ -68,3 +71,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(run, reference, tmp_path)
         run(f"data.cache={tmp_path}/file/cache", name="unwritable")
     for name in ("damaged", "unwritable"):
         runs.assert_same_weights(tmp_path / name, reference, atol=1e-5)
+
+
+def test_int8_features_from_a_cpu_do_not_serve_a_run_on_a_gpu(tmp_path):
+    (model, processor), disk = tiny.build(int8_tower=True), DiskCache(tmp_path / "cache")
+    write_video(tmp_path / "clip.mp4", tiny.clip().frames, 2)
+    here, there = (FeatureCache(disk, model.tower, on_cpu=on_cpu) for on_cpu in (True, False))
+    here.features(here.read(asked := sample(tmp_path / "clip.mp4"), processor), model.tower)
+    assert here.read(asked, processor).are_features and not there.read(asked, processor).are_features
