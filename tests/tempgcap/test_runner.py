@@ -70,4 +70,5 @@ def test_a_model_is_known_by_its_content_and_the_first_releases_results_are_kept
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]
     assert run(folder, [1], identity=(stamps, "float32", "cpu")) == run(folder, [2]) == [1]
     first, second = (shutil.copytree(folder, tmp_path / name, copy_function=shutil.copy) for name in "ab")
-    assert run(first, [3]) == run(second, [4]) == [3]
+    (second / "notes.txt").write_text("another model")
+    assert (run(first, [3]), run(second, [4])) == ([1], [4])
