@@ -1,4 +1,4 @@
-"""`python -m benchmarks.publish` makes the tables and the chart of docs/performance.md from benchmarks/results/."""
+"""`python -m benchmarks.publish` makes the manual's tables and chart of performance from benchmarks/results/."""
 
 import json
 import math
@@ -11,10 +11,11 @@ from divid.storage.versions import check_version, located
 from divid.tables import markdown
 
 ROOT = Path(__file__).parents[1]
-PAGE, CHART, RESULTS = ROOT / "docs/performance.md", ROOT / "docs/performance.svg", ROOT / "benchmarks/results"
+PAGE, CHART = ROOT / "docs/internals/performance.md", ROOT / "docs/images/performance.svg"
+RESULTS = ROOT / "benchmarks/results"
 PLACE = re.compile(r"(<!-- table: (.*) -->\n)(?s:.*?)(<!-- end -->)")
 PANELS = {  # a table's title: its column of seconds, and that of ratios
-    "The whole wait for a first token": ("total (s)", "against lazy Divid"),
+    "Latency of a first token": ("total (s)", "against lazy Divid"),
     "The 1.5B LLM alone": ("first token (s)", "against Divid"),
     "A training step of the 1.5B": ("step (s)", "against Divid"),
 }

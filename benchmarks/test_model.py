@@ -159,7 +159,7 @@ def test_whole_wait(setting, small, report, request):
         row = {"model": name, "decoding (s)": decoding_s}
         row |= {} if tower_s is None else {"tower's layers (s)": tower_s, "LLM and the rest (s)": seconds - tower_s}
         row |= {"total (s)": total[name], "against lazy Divid": total[name] / total[LATENCIES[name][1]]}
-        report("The whole wait for a first token", row)
+        report("Latency of a first token", row)
 
 
 def saved_for_backward(model, run):

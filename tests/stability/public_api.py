@@ -47,11 +47,15 @@ def members(name, kind, code):
             continue  # A config's arguments are its fields, and transformers' own.
         if member.startswith("_") and member not in ("__init__", "__call__"):
             continue
-        word = {"__init__": rf"{kind.__name__}\(", "__call__": kind.__name__}.get(member, rf"{member}\b")
-        if code is not None and not re.search(rf"\b{word}", code):
-            continue
         value = inspect.getattr_static(kind, member, None)
-        if inspect.isfunction(function := getattr(value, "__func__", value)):
+        is_method = inspect.isfunction(function := getattr(value, "__func__", value))
+        spelt = {"__init__": rf"\b{kind.__name__}\(", "__call__": kind.__name__}.get(member)
+        spelt = spelt or (
+            rf"\b{member}\b" if member in fields else rf"[.`]{member}[(`]" if is_method else rf"[.`]{member}\b"
+        )
+        if code is not None and not re.search(spelt, code):
+            continue
+        if is_method:
             yield from parameters(f"{name}.{member}", function)
         else:
             yield f"{name}.{member}"
