@@ -1,4 +1,4 @@
-"""From the index's logit and the model's verdict to a score. docs/search.md says what the weights were fitted on."""
+"""From the index's logit and the model's verdict to a score. `benchmarks.calibration` fits the weights."""
 
 import math
 from typing import NamedTuple

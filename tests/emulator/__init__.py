@@ -1,4 +1,7 @@
-"""Runs the CUDA kernels' own sources on the CPU. It shows their logic, never their speed. See docs/cuda.md."""
+"""Runs the CUDA kernels' own sources on the CPU. It shows their logic, never their speed.
+
+See docs/internals/kernels.md.
+"""
 
 import importlib.util
 from functools import cache

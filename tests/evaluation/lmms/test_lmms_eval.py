@@ -101,7 +101,7 @@ def test_the_command_in_the_docs_encodes_each_video_once_and_answers_as_ask_does
     (folder / "tasks").mkdir()
     (folder / "tasks/mine.yaml").write_text(TASK)
     (folder / "tasks/utils.py").write_text("def visual(doc):\n    return [doc['video']]\n")
-    (command,) = [code for code in blocks(ROOT / "docs/ecosystem.md", "bash") if code.startswith("lmms-eval")]
+    (command,) = [code for code in blocks(ROOT / "docs/guides/evaluation.md", "bash") if code.startswith("lmms-eval")]
     own_task = "mine --include_path tasks --log_samples --output_path out --verbosity DEBUG"
     monkeypatch.setattr(sys, "argv", shlex.split(command.replace("videomme", own_task)))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
