@@ -8,6 +8,7 @@ from typing import Any, Self
 from divid.storage.versions import check_version
 
 _VERSION = 1
+_MAX_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +88,19 @@ class Prompts:
         if unknown := sorted(set(templates) - set(known)):
             raise ValueError(f"unknown prompt {unknown[0]!r}; the prompts are {', '.join(known)}")
         return cls(**templates)
+
+
+def check_text(text: str, name: str) -> str:
+    """Refuse text that a tokenizer would choke on."""
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be text, not {text!r}")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(text):,} characters; the limit is {_MAX_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start}; save it as UTF-8") from None
+    return str.__str__(text)
 
 
 def _blanks(template: str) -> set[str]:

@@ -12,7 +12,7 @@ from divid.model.kv_cache import DividCache
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.model.prompt import Tokens, pad
-from divid.model.verdict import check_finite
+from divid.model.running import check_finite
 
 _MAX_NEW_TOKENS, THINKING_TOKENS = 256, 1024
 

@@ -14,8 +14,8 @@ from divid.model.geometry import FrameTimes, FrameTokens
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.prefill import encode_stills
 from divid.model.processing import DividProcessor
-from divid.model.running import unwrapped
-from divid.model.verdict import check_finite, yes_against_no
+from divid.model.running import check_finite, unwrapped
+from divid.model.verdict import yes_against_no
 from divid.progress import track
 
 _FRAMES_A_BATCH = 16

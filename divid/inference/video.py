@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from divid.data.prompts import check_text
 from divid.data.spans import parse_spans
 from divid.inference.answer import Answer, word_gates
 from divid.inference.encoded_video import EncodedVideo
@@ -18,10 +19,8 @@ from divid.inference.grounding import FrameScorer, best_span
 from divid.inference.identity import model_digest, weights_state
 from divid.inference.video_file import write
 from divid.model.loading import Loaded
-from divid.model.messages import check_text
 from divid.model.prompt import Tokens
-from divid.model.running import evaluating
-from divid.model.verdict import check_finite
+from divid.model.running import check_finite, evaluating
 from divid.progress import track
 from divid.storage.files import StrPath, atomic_file
 from divid.storage.versions import located

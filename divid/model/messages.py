@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from divid.data.prompts import check_text
+
 Message = Mapping[str, Any]
 
-_MAX_CHARACTERS = 1_000_000
 _SOURCE_KEYS = ("path", "url", "video", "image")
 _OPTIONS = ("start", "end", "times")
 
@@ -67,16 +68,3 @@ def _read_content(index: int, content: Any) -> tuple[str, list[Media]]:
                 '{"type": "text", "text": ...}, {"type": "video", "path": ...} or {"type": "image", "path": ...}'
             )
     return check_text("\n".join(texts), f"message {index}"), media
-
-
-def check_text(text: str, name: str) -> str:
-    """Refuse text that a tokenizer would choke on."""
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be text, not {text!r}")
-    if len(text) > _MAX_CHARACTERS:
-        raise ValueError(f"{name} has {len(text):,} characters; the limit is {_MAX_CHARACTERS:,}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode at character {error.start}; save it as UTF-8") from None
-    return str.__str__(text)

@@ -11,12 +11,10 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from divid.data.prompts import Prompts
 from divid.hub.auto import PROCESSOR_AUTO_MAP, write_auto_code
 from divid.model.backbones.qwen_geometry import QwenGeometry
-from divid.model.chat_template import PLAIN_TEMPLATE, ChatFormat, SafeTokenizer
 from divid.model.config import DividConfig
-from divid.model.frame_reader import FrameReader
-from divid.model.geometry import FrameTokens, Geometry
+from divid.model.geometry import FrameReader, FrameTokens, Geometry
 from divid.model.messages import Media, Message, read_messages
-from divid.model.prompt import PromptBuilder, pad
+from divid.model.prompt import PLAIN_TEMPLATE, ChatFormat, PromptBuilder, SafeTokenizer, pad
 from divid.model.registry import method_of
 from divid.storage.files import StrPath
 from divid.storage.versions import check_version

@@ -33,4 +33,10 @@ def method_of(config: DividConfig) -> Method:
             f"a {config.vision_config.model_type!r} tower is not supported; use SigLIP, CLIP or BLIP-2's EVA-CLIP"
         )
     method = method_class(config.framework)
-    return (fusion.FusionAblation if method is Divid and fusion.is_ablation(config) else method)(config, kind)
+    as_in_the_paper = (config.router, config.fusion, config.fusion_every, config.branch_lora) == (
+        "soft",
+        "attention",
+        1,
+        0,
+    )
+    return (fusion.FusionAblation if method is Divid and not as_in_the_paper else method)(config, kind)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from divid.model.modeling import DividForConditionalGeneration
@@ -66,3 +66,9 @@ def adapters(modules: Iterable[Any]) -> list[Any]:
 def unwrapped(model: Any) -> "DividForConditionalGeneration":
     """The Divid model inside PEFT's wrapper, with its adapters, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def check_finite(values: Tensor) -> None:
+    """Refuse what an overflow has spoilt. Its argmax would pass for an answer."""
+    if not values.isfinite().all():
+        raise ValueError("the model computed NaN or infinity; check its weights, or load it in float32")

@@ -6,12 +6,7 @@ from torch import Tensor
 from divid.model.kv_cache import DividCache
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
-
-
-def check_finite(values: Tensor) -> None:
-    """Refuse what an overflow has spoilt. Its argmax would pass for an answer."""
-    if not values.isfinite().all():
-        raise ValueError("the model computed NaN or infinity; check its weights, or load it in float32")
+from divid.model.running import check_finite
 
 
 def yes_against_no(

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from divid.data.prompts import check_text
 from divid.hub.checkpoints import choose_device
 from divid.hub.errors import ModelError
 from divid.model.loading import Loaded, load_for_inference
-from divid.model.messages import check_text
 from divid.model.running import evaluating
 from divid.model.verdict import yes_against_no
 from divid.progress import progress, track

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from divid import DividConfig, DividForConditionalGeneration, DividProcessor
-from divid.model.causal import with_flash_attn, with_sdpa
+from divid.model.block import with_flash_attn, with_sdpa
 from divid.model.loading import load_pretrained
 from tests import tiny
 from tests.model.promises import assert_same_generation, generate, two_turns

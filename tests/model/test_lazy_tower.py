@@ -10,8 +10,8 @@ import torch
 from divid.model import Evidence
 from divid.model.batch import Sequence
 from divid.model.keyframes import _timestamps
+from divid.model.prefill import shortlist
 from divid.model.tower import same_as
-from divid.model.voting import shortlist
 from divid.video import Clip
 from tests import tiny
 from tests.model import promises
@@ -174,7 +174,7 @@ def test_text_may_follow_its_video_in_a_later_call():
 
 @pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
-    monkeypatch.setattr("divid.model.voting._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)
     cache = model.encode_video(**processor("Who?", tiny.clip()))
     for mode, question in (

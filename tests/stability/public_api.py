@@ -3,14 +3,10 @@
 After adding to it, run: python -m tests.stability.public_api
 """
 
-import dataclasses
-import importlib
-import inspect
 import re
 from pathlib import Path
 
 import typer
-from pydantic import BaseModel
 
 from divid.cli.app import app
 

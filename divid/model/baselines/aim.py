@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from divid.model.baselines.budget import Merging
 from divid.model.baselines.merging import match, merge, unit_sizes
-from divid.model.block import PackedLayer, one_branch, split_step
-from divid.model.causal import with_sdpa
+from divid.model.block import PackedLayer, one_branch, split_step, with_sdpa
 from divid.model.config import DividConfig
 from divid.model.context import Angles, ForwardContext, Rotary
 from divid.model.fused_modules import norm

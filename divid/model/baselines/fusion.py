@@ -13,11 +13,6 @@ from divid.model.tower import TowerKind
 from divid.ops.operators import dual_attention
 
 
-def is_ablation(config: DividConfig) -> bool:
-    """Whether the branches meet otherwise than in the paper's method."""
-    return (config.router, config.fusion, config.fusion_every, config.branch_lora) != ("soft", "attention", 1, 0)
-
-
 class FusionAblation(Divid):
     """Divid with another `router`, `fusion`, `fusion_every` or `branch_lora`."""
 

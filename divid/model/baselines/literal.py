@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from divid.model.causal import with_sdpa
+from divid.model.block import with_sdpa
 from divid.model.context import ForwardContext, Rotary
 from divid.model.layer import DividLayer
 from divid.model.methods import Divid, Method

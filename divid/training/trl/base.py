@@ -2,8 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -97,8 +95,7 @@ class DividMixin:
                 ]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._no_input_hook():
-            output = super().train(*args, **kwargs)  # type: ignore[misc]
+        output = super().train(*args, **kwargs)  # type: ignore[misc]
         self._probe_rows()
         return output
 
@@ -124,15 +121,3 @@ class DividMixin:
     def _models(self) -> list[DividForConditionalGeneration]:
         both = (self.model, getattr(self, "ref_model", None))
         return [unwrapped(self.accelerator.unwrap_model(model)) for model in both if model is not None]
-
-    @contextmanager
-    def _no_input_hook(self) -> Iterator[None]:
-        """Checkpointing hooks the embeddings, which rules out CUDA graphs. Only the reentrant kind needs that."""
-        model, names = unwrapped(self.model), ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
-        if not any((getattr(self.args, name, None) or {}).get("use_reentrant") for name in names):
-            model.disable_input_require_grads()
-            model.enable_input_require_grads = lambda: None
-        try:
-            yield
-        finally:
-            model.__dict__.pop("enable_input_require_grads", None)
