@@ -26,7 +26,7 @@ import divid
 from divid.evaluation.compare.cases import with_sign
 from divid.evaluation.compare.feature_cache import FeatureCache
 from divid.model.loading import DEFAULT_MODEL
-from divid.model.migration import VERSION_1_SETTINGS
+from divid.model.migration import NO_SAVINGS
 from divid.video import read_frames
 
 FRAMES, SIDE, SIGN_TOKENS, DESCRIPTION_TOKENS = 32, 512, 16, 40
@@ -35,7 +35,7 @@ SIGN_QUESTION = "What word is written on the yellow sign?"
 PLAIN_QUESTIONS = ("Describe the video.", "What happens in this video?", "Describe what you see in detail.")
 ROWS = {
     "The source, in transformers": {"framework": "full"},
-    "Projected keyframes": VERSION_1_SETTINGS,
+    "Projected keyframes": NO_SAVINGS,
     "+ contextual keyframes": {"shortlist": 0, "int8_tower": False, "change_threshold": 0},
     "+ lazy tower, with a shortlist of 8": {"shortlist": 8, "int8_tower": False, "change_threshold": 0},
     "+ int8": {"shortlist": 8, "change_threshold": 0},

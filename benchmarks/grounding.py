@@ -10,9 +10,9 @@ import time
 
 import divid
 from divid.evaluation import evaluate, load_benchmark
-from divid.model.migration import VERSION_1_SETTINGS
+from divid.model.migration import NO_SAVINGS
 
-ROWS = {"The default": {}, "With no saving": VERSION_1_SETTINGS}
+ROWS = {"The default": {}, "With no saving": NO_SAVINGS}
 
 
 def main():

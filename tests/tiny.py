@@ -17,6 +17,7 @@ SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>", "<fake_token_arou
 VOCABULARY = 256 + len(SPECIAL)
 FRAME_SIZE = 16
 LAZY = {"contextual_keyframes": True, "shortlist": 3, "selection": "debiased", "change_threshold": 12.0}
+JOINT = LAZY | {"joint_keyframes": True}
 
 
 def tokenizer(chat_template=CHATML):

@@ -40,8 +40,8 @@ class Prompts:
                 raise ValueError(f"prompt {field.name!r} has the blanks {sorted(given)}; it needs {sorted(wanted)}")
 
     def write_timestamp(self, time_s: float) -> str:
-        """The text before a frame."""
-        return self.timestamp.format(time=time_s)
+        """The text before a frame. Besides a number's formats, `{time:mm:ss}` gives whole minutes and seconds."""
+        return self.timestamp.format(time=_Seconds(time_s))
 
     def write_spans(self, spans: Sequence[Sequence[float]]) -> str:
         """Spans as they stand inside a prompt or an answer."""
@@ -88,6 +88,11 @@ class Prompts:
         if unknown := sorted(set(templates) - set(known)):
             raise ValueError(f"unknown prompt {unknown[0]!r}; the prompts are {', '.join(known)}")
         return cls(**templates)
+
+
+class _Seconds(float):
+    def __format__(self, spec: str) -> str:
+        return "{:02}:{:02}".format(*divmod(int(self), 60)) if spec == "mm:ss" else super().__format__(spec)
 
 
 def check_text(text: str, name: str) -> str:

@@ -69,7 +69,7 @@ def check_fits(
 
 def _times(processor: DividProcessor, frames: Clip | FrameStream, pictures: list[float]) -> FrameTimes:
     size = (frames.frames.shape[1], frames.frames.shape[2]) if isinstance(frames, Clip) else frames.size
-    return processor.reader.times(pictures, size=size)
+    return processor.reader.times(pictures, size=size, durations=[frames.duration])
 
 
 def thumbnail(pixels: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from divid.model.running import adapters
 from divid.storage.disk_cache import digest
 
 _NOT_IN_THE_ENCODING = ("num_frames", "writes_timestamps", "format_version", "keyframe_memory_mb")
+_IN_THE_WORDING = ("frame_end_ids", "frame_count_ids")
 
 
 def model_digest(model: DividForConditionalGeneration, processor: DividProcessor) -> str:
@@ -15,7 +16,9 @@ def model_digest(model: DividForConditionalGeneration, processor: DividProcessor
         raise ValueError("an encoded video cannot be saved or reopened while the model's weights are offloaded")
     config, text = model.config, model.config.text_config
     # Only what differs from the default counts, so that a setting added later leaves saved videos valid.
-    settings = {name: value for name, value in config.settings().items() if name not in _NOT_IN_THE_ENCODING}
+    settings = {
+        name: value for name, value in config.settings().items() if name not in _NOT_IN_THE_ENCODING + _IN_THE_WORDING
+    }
     own = {name: value for name, value in settings.items() if value != getattr(type(config), name)}
     backbone = [text.model_type, text.num_attention_heads, text.rms_norm_eps, text.hidden_act, text.rope_parameters]
     wording = processor.builder.video([0.0, 1234.5678]).ids

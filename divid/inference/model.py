@@ -2,10 +2,11 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,13 @@ import torch
 from divid import __version__
 from divid.inference.chosen_video import ChosenVideo
 from divid.inference.encoded_video import EncodedVideo, check_fits, encode
-from divid.inference.identity import model_digest
+from divid.inference.identity import model_digest, weights_state
 from divid.inference.long_video import LONG_S, LongVideo, too_sparse
 from divid.inference.video import Video
 from divid.inference.video_file import OtherModelError, cache_frames, read, write
 from divid.model.backbones.language import head_dim
 from divid.model.loading import Loaded, load_for_inference
-from divid.model.migration import as_version_1
+from divid.model.migration import EARLIER_DEFAULT, EARLIER_DEFAULT_WIDTH, earlier_conversions
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.ops.diagnosis import backend_for
@@ -32,12 +33,21 @@ from divid.video.sources import open_reel
 from divid.video.types import Clip, Source, Times
 
 
+class LoadedAs(NamedTuple):
+    """The arguments of `load`, and the `weights_state` that they gave."""
+
+    name: StrPath | None
+    settings: dict[str, Any]
+    weights: object
+
+
 class VideoModel(Loaded):
     """A model with its processor. `divid.load` makes one; so can you, from a model that you hold already."""
 
     def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor) -> None:
         super().__init__(model, processor)
-        self._earlier: tuple[str, list[DividForConditionalGeneration]] = "", []  # made for `reopen`, from this hash
+        self.loaded_as: LoadedAs | None = None
+        self._earlier: list[VideoModel] = []  # the last that `reopen` has needed
         self._matchers: dict[StrPath | None, Matcher] = {}
 
     @property
@@ -144,21 +154,32 @@ class VideoModel(Loaded):
     def reopen(self, path: StrPath) -> Video:
         """Read what `Video.save` wrote. It must come from this very model.
 
-        A file that a VLM's conversion wrote in format version 1 answers with that conversion's settings, as it did.
+        A file from an earlier release's conversion of this VLM, or from its default model, answers as it did then.
         """
         if not Path(path).is_file():
             raise FileNotFoundError(f"{path}: no such file")
-        model_hash = model_digest(self.model, self.processor)
         try:
-            return Video(self, read(Path(path), self.model, model_hash))
-        except OtherModelError:
-            if self._earlier[0] != model_hash:
-                self._earlier = model_hash, list(as_version_1(self.model))
-            for earlier in self._earlier[1]:
+            return Video(self, read(Path(path), self.model, model_digest(self.model, self.processor)))
+        except OtherModelError as error:
+            for earlier in self._earlier_models(error.width) if error.is_earlier else ():
                 with suppress(OtherModelError):
-                    encoded = read(Path(path), earlier, model_digest(earlier, self.processor))
-                    return Video(VideoModel(earlier, self.processor), encoded)
+                    video = Video(
+                        earlier, read(Path(path), earlier.model, model_digest(earlier.model, earlier.processor))
+                    )
+                    self._earlier = [earlier]
+                    return video
             raise
+
+    def _earlier_models(self, width: int) -> Iterator["VideoModel"]:
+        """What the call that loaded this model gave in earlier releases, for a video whose features have `width`."""
+        if self.loaded_as is None or self.loaded_as.weights != weights_state(self.model):
+            return
+        yield from self._earlier
+        name, settings = self.loaded_as.name, self.loaded_as.settings
+        if name is None and width != EARLIER_DEFAULT_WIDTH:  # Spares a download.
+            return
+        for model, processor in earlier_conversions(name or EARLIER_DEFAULT, self.model.dtype, settings):
+            yield VideoModel(model.to(self.model.device).eval(), processor)
 
 
 def load(
@@ -171,10 +192,12 @@ def load(
     """Load a model to ask videos questions.
 
     Args:
-        model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-256M.
+        model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-500M.
         device: By default a GPU if there is one.
         dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
         settings: Any of `DividConfig`'s, such as `num_keyframes`. As in transformers' `from_pretrained`, also
             `device_map`, `max_memory`, `offload_folder`, `attn_implementation` and `quantization_config`.
     """
-    return VideoModel(*load_for_inference(model, device, dtype, **settings))
+    loaded = VideoModel(*load_for_inference(model, device, dtype, **settings))
+    loaded.loaded_as = LoadedAs(model, settings, weights_state(loaded.model))
+    return loaded

@@ -1,6 +1,6 @@
 """An encoded video on disk: its file, and its single frames in the cache.
 
-The file is safetensors with a JSON header. Files of versions 1 and 2 only lack parts that they had no use for.
+The file is safetensors with a JSON header. Files of earlier versions only lack parts that they had no use for.
 """
 
 import hashlib
@@ -26,12 +26,16 @@ from divid.model.running import unwrapped
 from divid.storage.disk_cache import DiskCache, digest
 from divid.storage.versions import check_version, located
 
-_VERSION = 3
+_VERSION = 4
 _HEADER = "divid_encoded_video"
 
 
 class OtherModelError(ValueError):
-    """The file is sound, but not this model's."""
+    """The file is sound, but not this model's. It may be from an earlier release, and its features have some width."""
+
+    def __init__(self, path: Path, is_earlier: bool, width: int) -> None:
+        super().__init__(f"{path}: another model, dtype or settings encoded this video; open the video itself again")
+        self.is_earlier, self.width = is_earlier, width
 
 
 def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
@@ -46,7 +50,7 @@ def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
         tensors |= {f"{name}/{index}": table[done] for index, table in enumerate(_frame_caches(frames)[name].tables)}
     tensors |= {} if frames.source is None else {"pixels": frames.source}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    header: dict[str, Any] = {"version": _VERSION, "model": model_hash, "lead_rows": len(encoded.prefix.lead)}
+    header: dict[str, Any] = {"version": _VERSION, "model": model_hash, "lead_rows": frames.videos[0].lead_tokens}
     header |= {**asdict(encoded.timeline), "warnings": encoded.warnings, "made": made, "same_as": frames.same_as}
     if layout := encoded.prefix.framing.frame_layout():
         header["framing"] = [layout[0][:2], [tick for _, _, tick in layout]]
@@ -58,9 +62,7 @@ def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
 def read(path: Path, model: DividForConditionalGeneration, model_hash: str) -> EncodedVideo:
     header, tensors = _load(path)
     if header["model"] != model_hash:
-        raise OtherModelError(
-            f"{path}: another model, dtype or settings encoded this video; open the video itself again"
-        )
+        raise OtherModelError(path, header["version"] < _VERSION, tensors["features"].shape[2])
     model = unwrapped(model)
 
     def device_of(layer: str) -> torch.device:

@@ -35,7 +35,8 @@ def load_adapter(name: StrPath, load_base: Callable[..., Converted], settings: d
         warnings.warn(f"{name}: it has no {ADAPTER_NOTE}, so {base} loads with its default settings", stacklevel=3)
     own = saved_processor(name)
     settings = fitted(note.get("settings", {}), settings) | settings | ({} if own is None else own.prompt_settings())
-    model, processor = load_base(base, **settings)
+    earlier = {"conversion": 2} if note.get("format_version") == 1 else {}
+    model, processor = load_base(base, **earlier, **settings)
 
     config.base_model_name_or_path, config.inference_mode = model.name_or_path, True
     try:

@@ -1,7 +1,7 @@
 """Reads a padded batch into checked sequences. This is the only place where the host reads the model's inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -14,6 +14,17 @@ from divid.model.geometry import SQUARE, Framing, Geometry, Indices
 
 IGNORED = -100
 """The label of a token that has no loss."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """Tokens that follow a video."""
+
+    tokens: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    voters: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
+
+    def __add__(self, other: "Text") -> "Text":
+        return Text(np.concatenate([self.tokens, other.tokens]), np.concatenate([self.voters, other.voters]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +70,11 @@ class Sequence:
         text = self._part(slice(self.prefix_tokens, None))
         return replace(text, lead_tokens=0, video_tokens=0, frames=range(0), framing=SQUARE)
 
-    def then(self, voters: Indices) -> Self:
-        """The lead and the video, followed by another question."""
-        tokens = np.concatenate([self.tokens[: self.prefix_tokens], voters])
-        columns = np.arange(len(tokens))
-        return replace(self, tokens=tokens, voters=columns >= self.prefix_tokens, columns=columns, labels=None)
+    def then(self, text: Text) -> Self:
+        """The lead and the video, followed by other text."""
+        tokens = np.concatenate([self.tokens[: self.prefix_tokens], text.tokens])
+        voters = np.concatenate([np.zeros(self.prefix_tokens, bool), text.voters])
+        return replace(self, tokens=tokens, voters=voters, columns=np.arange(len(tokens)), labels=None)
 
     def _part(self, part: slice) -> Self:
         labels = None if self.labels is None else self.labels[part]

@@ -9,7 +9,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from divid.hub.auto import MODEL_AUTO_MAP
 from divid.storage.versions import check_version
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
+LONGEST_JOINT_SHORTLIST = 64
+PROMPT_SETTINGS = ("neutral_ids", "frame_end_ids", "frame_count_ids")
 
 
 class DividConfig(PreTrainedConfig):
@@ -25,6 +27,7 @@ class DividConfig(PreTrainedConfig):
         temporal_grid: The side of a frame's grid of tokens in the temporal branch.
         keyframe_grid: The side of a keyframe's grid of tokens.
         contextual_keyframes: Whether a keyframe's K and V come from its own pass through the LLM, and not a projector.
+        joint_keyframes: Whether the shortlist makes that pass together, as the source model's prompt for those frames.
         shortlist: How many frames a question may see in full, at least k; the rest are seen coarsely. 0 is every frame.
         coarse_size: The side, in pixels, of a frame that is seen coarsely; 0 is about half the tower's own.
         int8_tower: Whether a tower that is not learning multiplies in int8 on a CPU.
@@ -49,7 +52,9 @@ class DividConfig(PreTrainedConfig):
         fusion: Where the branches meet: "attention", "head", "ffn" or "output".
         fusion_every: They meet after attention in every so many layers.
         branch_lora: The rank of each branch's own LoRA on Q, K, V and O; 0 shares them.
-        neutral_ids: The tokens of the neutral question. Loading takes them from `DividProcessor.prompt_settings`.
+        neutral_ids: The tokens of the neutral question. Loading takes it and the next two from the processor.
+        frame_end_ids: The tokens that follow each frame.
+        frame_count_ids: How the prompt tells the number of frames, if it does: see `PromptBuilder.counts`.
     """
 
     model_type = "divid"
@@ -89,6 +94,9 @@ class DividConfig(PreTrainedConfig):
     keyframe_memory_mb: int = 1024
     budget: float | None = None
     prune_layers: list[int] | None = None
+    joint_keyframes: bool = False
+    frame_end_ids: list[int] | None = None
+    frame_count_ids: list[list[int]] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if (kind := kwargs.get("model_type", self.model_type)) != self.model_type:
@@ -112,7 +120,7 @@ class DividConfig(PreTrainedConfig):
             _check_integer(name, getattr(self, name), 1)
         for name in ("branch_lora", "shortlist", "coarse_size", "keyframe_memory_mb"):
             _check_integer(name, getattr(self, name), 0)
-        for name in ("contextual_keyframes", "int8_tower"):
+        for name in ("contextual_keyframes", "joint_keyframes", "int8_tower"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} is {getattr(self, name)!r}; it must be true or false")
         check_choice("pooling", self.pooling, ("average", "bilinear"))

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from divid.model.backbones.language import position_axes
+from divid.model.batch import Text
 from divid.model.frames import FrameCache
+from divid.model.key_tokens import JointPrompt
 from divid.model.kv_cache import DividCache, KeyValues
 from divid.model.packing import Plan, SelectionPlan
 from divid.ops.fused import rotate, rotate_and_store
@@ -75,14 +77,18 @@ class Keyframes:
         tables: For each layer, [frames, patches, width]: contextual K and V side by side, or the projector's input.
         candidates: The frames that are there.
         projected: The caches of the layers that keep their projections for further questions.
+        joint: Each new turn's prompt of joint keyframes. A table is then [tokens, K and V] of all those prompts.
     """
 
     tables: Sequence[Tensor]
     candidates: Sequence[int] = ()
     projected: dict[int, FrameCache] = field(default_factory=dict)
+    joint: Sequence[JointPrompt] = ()
 
     def take(self, layer: int, count: int, choose: Choose, table: Tensor, project: Project) -> tuple[Tensor, Tensor]:
         """The `count` indices that `choose` picks, and `project` of those frames, by the cheapest way."""
+        if self.joint:  # The table is not by frame, so `key_tokens` takes the chosen ones' part of it.
+            return choose(table.new_empty(len(self.candidates), 1, 1))[0], table
         if not torch.compiler.is_compiling() and (cache := self.projected.get(layer)):
             if cache.missing(self.candidates):
                 # A GPU projects all candidates faster than the host could learn which ones were chosen.
@@ -143,12 +149,21 @@ class ForwardContext:
 
     def key_tokens(self, keyframes: Tensor, indices: Tensor, rotary: Rotary) -> tuple[Tensor, Angles]:
         """The tokens in use of the frames `indices`, which are [keyframes, patches, width], and their angles."""
+        if self.keyframes.joint:
+            return self._joint_key_tokens(keyframes, indices, rotary.keyframes)
         if self.selection.key_picks is None:
             return keyframes.flatten(0, 1), rotary.keyframes
         keyframe, patch, in_table = self.selection.key_picks.unbind(1)
         places = in_table + indices[keyframe] * keyframes.shape[1]
         tokens = keyframes.flatten(0, 1).index_select(0, keyframe * keyframes.shape[1] + patch)
         return tokens, Angles(*(table[places] for table in rotary.keyframes))
+
+    def _joint_key_tokens(self, table: Tensor, indices: Tensor, angles: Angles) -> tuple[Tensor, Angles]:
+        if self.selection.key_picks is None or self.selection.frame_starts is None:
+            return table, angles
+        keyframe, offset, turn = self.selection.key_picks.unbind(1)
+        places = offset + self.selection.frame_starts[turn + indices[keyframe]] * (keyframe >= 0)
+        return table.index_select(0, places), Angles(*(part[places] for part in angles))
 
     def store_keys(self, layer: int, key_k: Tensor, key_v: Tensor) -> KeyValues:
         """All keyframes' K and V that the layout refers to, given those just chosen."""
@@ -174,9 +189,11 @@ class ForwardContext:
             self.evidence.spatial_gates[layer] = [gates[turn.voters] for turn in self.selection.turns]
 
     @torch.compiler.disable
-    def commit(self, cache: DividCache, columns: int) -> None:
+    def commit(self, cache: DividCache, columns: int, texts: Sequence[Text] = ()) -> None:
         """Record a pass that has succeeded. One that fails leaves the cache as it was."""
         assert self.plan.kv is not None
+        new = texts or [Text()] * len(self.plan.sequences)
+        cache.texts = [cache.text_of(index) + text if cache.sequences else text for index, text in enumerate(new)]
         cache.kv, cache.sequences, cache.decode_plan = self.plan.kv, list(self.plan.sequences), None
         cache.kv.neutral_scores.update(self.neutral_scores)
         cache.columns += columns

@@ -38,13 +38,17 @@ def from_vlm(name: StrPath, *, dtype: torch.dtype | str = "auto", **settings: An
         dtype: By default the checkpoint's.
         settings: Any of `DividConfig`'s.
     """
+    return assemble(take_vlm(name, dtype, settings), name, settings)
+
+
+def take_vlm(name: StrPath, dtype: torch.dtype | str, given: dict[str, Any]) -> Parts:
     kind = model_type(name)
     if kind not in VLMS:
         raise ValueError(f"{name}: a {kind!r} model cannot be converted whole; these can: {vlm_names()}")
-    parts = Parts(given=settings, config=conversion_settings(settings) | HALF_MEAN)
+    parts = Parts(given=given, config=conversion_settings(given) | HALF_MEAN)
     VLMS[kind].take(parts, name, dtype)
     parts.take_normalisation(name)
-    return _assemble(parts, name, settings)
+    return parts
 
 
 def conversion_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +67,9 @@ def fitted(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         settings["shortlist"] = 0
     if isinstance(shortlist := given.get("shortlist", settings.get("shortlist")), int) and shortlist > 0:
         settings["num_keyframes"] = min(settings.get("num_keyframes", DividConfig.num_keyframes), shortlist)
+    both = settings | given
+    if not (both.get("contextual_keyframes") and both.get("shortlist")):
+        settings.pop("joint_keyframes", None)
     return settings
 
 
@@ -86,7 +93,7 @@ def from_backbones(llm: StrPath, vision: StrPath, *, dtype: torch.dtype | str = 
     parts = Parts()
     (_take_qwen2_vl if llm_kind == "qwen2_vl" else _take_llm)(parts, llm, dtype)
     _take_tower(parts, vision, tower_kind, parts.weights["model.embed_tokens.weight"].dtype)
-    return _assemble(parts, llm, settings, untrained=("connector.",))
+    return assemble(parts, llm, settings, untrained=("connector.",))
 
 
 def reconfigured(
@@ -141,7 +148,7 @@ def _generation_config(name: StrPath, processor: DividProcessor) -> GenerationCo
         )
 
 
-def _assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: tuple[str, ...] = ()) -> Converted:
+def assemble(parts: Parts, name: StrPath, settings: dict[str, Any], untrained: tuple[str, ...] = ()) -> Converted:
     settings, placing = split_settings(settings)
     with quiet_transformers():
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision_of(name))

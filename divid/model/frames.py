@@ -76,6 +76,7 @@ class Frames:
         same_as: For each frame, the first of its run of unchanged ones.
         full: The frames in full.
         contextual: Their K and V in each layer, where those come from a pass through the language model.
+        joint: The K and V in each layer of the latest shortlists that went through it together.
         projected: Their K and V by layer, where those come from the layer's projector.
         preferred: If set, shortlists are made of these frames, provided that there are enough.
     """
@@ -90,6 +91,7 @@ class Frames:
         self.features, self.videos, self.source = features, videos, source
         self.same_as = list(range(len(features)) if same_as is None else same_as)
         self.full, self.contextual = FrameCache(len(features)), FrameCache(len(features))
+        self.joint: dict[tuple[int, ...], list[Tensor]] = {}
         self.projected: dict[int, FrameCache] = {}
         self.preferred: frozenset[int] = frozenset()
 

@@ -64,11 +64,17 @@ SQUARE = Framing()
 
 
 class FrameTimes(list[float]):
-    """The time of each frame, with the video's framing."""
+    """The time of each frame of some videos that play in turn.
 
-    def __init__(self, times: Iterable[float] = (), framing: Framing = SQUARE) -> None:
+    Attributes:
+        videos: Each one's number of frames, and its duration in seconds.
+    """
+
+    def __init__(
+        self, times: Iterable[float] = (), framing: Framing = SQUARE, videos: Sequence[tuple[int, float]] = ()
+    ) -> None:
         super().__init__(times)
-        self.framing = framing
+        self.framing, self.videos = framing, videos or [(len(self), max(self, default=0.0))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,12 +140,17 @@ class Geometry:
         """The size at which the tower takes a video that a player shows at the size `shown`."""
         return self.size, self.size
 
-    def times(self, videos: Sequence[Sequence[float]], size: Size | None, written: bool) -> FrameTimes:
+    def times(self, videos: Sequence[Sequence[float]], size: Size | None, written: bool, apart: bool) -> FrameTimes:
         """The frames of videos that play in turn, from their pictures' times and size.
 
-        `written` says whether the prompt holds the times. With no `size`, a frame has the most tokens.
+        `written` says whether the prompt holds the times, and `apart` whether text parts one video from the next.
+        With no `size`, a frame has the most tokens.
         """
         return FrameTimes(float(time) for video in videos for time in video)
+
+    def part(self, framing: Framing, frames: Sequence[int]) -> Framing:
+        """The framing of a video that has only these of the frames."""
+        return framing
 
     def frames(self, pictures: Iterable[Tensor]) -> Iterator[Tensor]:
         """One video's pictures [3, height, width] as the tower's frames, as they arrive."""
@@ -167,6 +178,7 @@ class FrameReader:
     geometry: Geometry
     num_frames: int
     writes_time: bool  # whether the prompt has a timestamp before each frame
+    parts_videos: bool  # whether it has text between one video and the next
 
     @property
     def tells_seconds(self) -> bool:
@@ -187,14 +199,20 @@ class FrameReader:
         clips = [self.read(one.source, num_frames, **one.options) for one in media]
         return [_letterboxed(clip, (clips[0].frames.shape[1], clips[0].frames.shape[2])) for clip in clips]
 
-    def times(self, *videos: Sequence[float], size: Size | None = None) -> FrameTimes:
-        """The model's frames, from the times of each video's pictures. With no `size`, they have the most tokens."""
-        return self.geometry.times(videos, size, self.writes_time)
+    def times(self, *videos: Sequence[float], size: Size | None = None, durations: Sequence[float] = ()) -> FrameTimes:
+        """The model's frames, from the times of each video's pictures.
+
+        With no `size`, they have the most tokens. With no `durations`, each video ends at its last picture.
+        """
+        times = self.geometry.times(videos, size, self.writes_time, self.parts_videos)
+        counts = [-(-len(video) // self.geometry.pictures) for video in videos]
+        ends = durations or [max(video, default=0.0) for video in videos]
+        return FrameTimes(times, times.framing, list(zip(counts, ends, strict=True)))
 
     def times_of(self, *clips: Clip) -> FrameTimes:
         """The same for pictures that have been read."""
         size = (clips[0].frames.shape[1], clips[0].frames.shape[2]) if clips else None
-        return self.times(*(clip.times.tolist() for clip in clips), size=size)
+        return self.times(*(clip.times.tolist() for clip in clips), size=size, durations=[c.duration for c in clips])
 
     def pixels_of(self, *clips: Clip) -> Tensor:
         """The clips' `pixel_values`. They stay uint8 until the tower, at a quarter of the memory."""

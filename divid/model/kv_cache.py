@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
+from divid.model.batch import Text
 from divid.model.frames import Frames
 from divid.model.geometry import SQUARE, Framing, Indices
 
@@ -152,6 +154,7 @@ class DividCache(Cache):
         """One new sequence for each of these videos of `kv`."""
         cache = cls()
         cache.kv, cache.sequences = kv, [CachedSequence(prefix=prefix) for prefix in prefixes]
+        cache.texts = [Text()] * len(cache.sequences)
         cache.columns = max(sequence.length for sequence in cache.sequences)
         return cache
 
@@ -160,6 +163,8 @@ class DividCache(Cache):
         self.kv: KVCache | None = None
         self.sequences: list[CachedSequence] = []
         self.keyframes: dict[int, KeyValues] = {}  # by layer, rotated
+        self.texts: list[Text] = []  # of each sequence, but for the tokens in `decoded`
+        self.decoded: tuple[Tensor, ...] = ()  # each step's tokens, which the host reads only if a later turn votes
         self.columns = 0  # tokens seen, padding included
         self.decode_plan: Any = None  # the `DecodePlan` that single-token steps reuse
         self.unwritten: list[Tensor] = []  # each replayed step's [2 * layers, sequences, kv_heads, head_dim]
@@ -167,6 +172,15 @@ class DividCache(Cache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """How many columns of `input_ids` the cache has seen."""
         return self.columns
+
+    def text_of(self, index: int) -> Text:
+        """All that has followed one sequence's video."""
+        if self.decoded:
+            steps, self.decoded = torch.stack(self.decoded, 1).cpu().numpy(), ()
+            self.texts = [
+                text + Text(new, np.zeros(len(new), bool)) for text, new in zip(self.texts, steps, strict=True)
+            ]
+        return self.texts[index]
 
     def fork(self, indices: Iterable[int] | None = None) -> Self:
         """A cache of these sequences, or of all, that goes on by itself. Only their text is copied."""
@@ -203,7 +217,8 @@ class DividCache(Cache):
         if self.kv is None:
             return
         self.flush()
-        kept = [self.sequences[index] for index in indices]
+        indices = list(indices)
+        self.texts, kept = [self.text_of(index) for index in indices], [self.sequences[index] for index in indices]
         blocks = self.kv.lend([len(sequence.block.slots) for sequence in kept])
         self.kv.copy([sequence.text for sequence in kept], blocks)
         self.sequences = [replace(sequence, block=block) for sequence, block in zip(kept, blocks, strict=True)]

@@ -11,6 +11,7 @@ from divid.hub.checkpoints import choose_device, load_weights, model_type, quiet
 from divid.model.adapters import load_adapter
 from divid.model.config import DividConfig
 from divid.model.conversion import OWN_WEIGHTS, Converted, fitted, from_vlm, split_settings, vlm_names
+from divid.model.migration import CONVERSION, EARLIER_DEFAULT, from_vlm_as
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.model.registry import VLMS
@@ -18,7 +19,7 @@ from divid.progress import progress
 from divid.storage.files import StrPath, atomic_folder
 from divid.storage.versions import located
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -47,12 +48,14 @@ def load_for_inference(
         return (model if spread else model.to(place)).eval(), processor
 
 
-def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "auto", **settings: Any) -> Converted:
+def load_pretrained(
+    name: StrPath | None = None, *, dtype: torch.dtype | str = "auto", conversion: int = CONVERSION, **settings: Any
+) -> Converted:
     """A Divid model and its processor, on the CPU. A VLM is converted as it loads, and an adapter is merged.
 
-    `settings` override the config.
+    `settings` override the config. `conversion` is for what was stored with an earlier one.
     """
-    name = DEFAULT_MODEL if name is None else name
+    name = name if name is not None else DEFAULT_MODEL if conversion == CONVERSION else EARLIER_DEFAULT
     _refuse_a_folder_of_checkpoints(Path(name))
     kind = model_type(name)
     if kind == "peft":
@@ -60,6 +63,8 @@ def load_pretrained(name: StrPath | None = None, *, dtype: torch.dtype | str = "
     if (Path(name) / "adapter_config.json").exists():
         raise ValueError(f"{name}: it holds both a model and an adapter; move the adapter's files to their own folder")
     if kind in VLMS:
+        if conversion < CONVERSION:
+            return from_vlm_as(conversion, name, dtype, settings)
         return from_vlm(name, dtype=dtype, **settings)
     if kind != DividConfig.model_type:
         raise ValueError(

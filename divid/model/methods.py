@@ -10,7 +10,7 @@ from torch import nn
 
 from divid.model.batch import Sequence
 from divid.model.block import PackedLayer
-from divid.model.config import DividConfig, check_choice
+from divid.model.config import LONGEST_JOINT_SHORTLIST, DividConfig, check_choice
 from divid.model.geometry import FrameTokens
 from divid.model.layer import DividLayer, SoftRouter
 from divid.model.packing import PackingRules
@@ -22,7 +22,16 @@ PROJECTED_GATE = 0.1
 KEYFRAMES = 8
 """A converted VLM's k, unless its shortlist is shorter."""
 
-_DIVID_SETTINGS = ("selection", "router", "fusion", "fusion_every", "branch_lora", "contextual_keyframes", "shortlist")
+_DIVID_SETTINGS = (
+    "selection",
+    "router",
+    "fusion",
+    "fusion_every",
+    "branch_lora",
+    "contextual_keyframes",
+    "joint_keyframes",
+    "shortlist",
+)
 _METHOD_SETTINGS = (*_DIVID_SETTINGS, "budget", "prune_layers")
 
 
@@ -99,12 +108,18 @@ class Divid(Method):
         self.selection = SELECTIONS[config.selection]
         if config.shortlist and (obstacle := self.needs_every_frame(config.settings())):
             raise ValueError(f"{obstacle} needs every frame in full; set shortlist to 0")
+        if config.joint_keyframes and not (
+            config.contextual_keyframes and 0 < config.shortlist <= LONGEST_JOINT_SHORTLIST
+        ):
+            raise ValueError(
+                f"joint_keyframes needs contextual_keyframes, and a shortlist of 1 to {LONGEST_JOINT_SHORTLIST}"
+            )
 
     @classmethod
     def conversion_settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         gate = {"spatial_gate": 0.5} if given.get("contextual_keyframes", True) else {}
         # Untrained attention favours frames by their place alone, hence the debiased selection.
-        own = {"selection": "debiased", "contextual_keyframes": True, "shortlist": 4}
+        own = {"selection": "debiased", "contextual_keyframes": True, "joint_keyframes": True, "shortlist": 4}
         return super().conversion_settings(given) | own | gate
 
     @staticmethod

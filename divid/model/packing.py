@@ -19,6 +19,7 @@ from divid.model.batch import IGNORED, Sequence, turns_of
 from divid.model.config import DividConfig
 from divid.model.frames import Frames
 from divid.model.geometry import FrameTokens, Framing, Indices, to_device
+from divid.model.key_tokens import JointKeyTokens, JointPrompt, KeyTokens
 from divid.model.kv_cache import Block, CachedSequence, DividCache, KVCache, Prefix
 from divid.ops.layout import Layout, Segment
 
@@ -70,7 +71,8 @@ class SelectionPlan:
     frame_ranges: Tensor  # [segments, 2]: first frame and number of frames
     shortlist: Tensor | None  # bool [segments, most frames]: the frames that may be chosen, if not all
     key_positions: Tensor
-    key_picks: Tensor | None  # as in `_KeyTokens`
+    key_picks: Tensor | None  # as in `KeyTokens` and `JointKeyTokens`
+    frame_starts: Tensor | None  # as in `JointKeyTokens`
     kept_keys: Tensor | None  # the tokens of the cache's keyframes that are still in use
     video_of_segment: Tensor
     neutral_segments: int  # so many last segments put the neutral question to each new video
@@ -103,6 +105,7 @@ def pack(
     cache: DividCache | None,
     *,
     shortlists: abc.Sequence[list[int]] = (),
+    joint: abc.Sequence[JointPrompt] = (),
     logit_columns: Indices | None = None,
     decoding: bool = False,
 ) -> Plan:
@@ -110,6 +113,7 @@ def pack(
 
     Args:
         shortlists: For each new turn, the frames among which it chooses.
+        joint: For each new turn, its shortlist's prompt, in a model with joint keyframes.
         logit_columns: The columns of the padded batch whose logits are wanted. None for a pass that gives no logits.
         decoding: Whether the layout can advance, token by token, until some sequence's block is full.
     """
@@ -135,7 +139,8 @@ def pack(
     selects = cache is None or not cache.keyframes or any(votes.any() for votes in voters)
     before, kept_keys = _keep_keys(before, voters) if selects else (before, [])
     before = _make_room(kv, videos.length, before, [len(votes) for votes in voters])
-    text = _Text(rules, sum(map(len, kept_keys)))
+    keys = JointKeyTokens(joint, len(frames)) if joint else KeyTokens(rules.config.keyframe_grid**2)
+    text = _Text(rules, keys, sum(map(len, kept_keys)))
     after = [text.add(index, *pair) for index, pair in enumerate(zip(before, voters, strict=True))]
 
     text_bounds = pairwise(accumulate(map(len, tokens), initial=videos.length))
@@ -216,9 +221,11 @@ class _Videos:
         self.frame_of_row.append(frame_of_row)
         self._frame_places.append(start + places)
         self._frame_sources.append(sources)
+        # Joint keyframes bring a lead of their own, so then this one belongs to the temporal branch.
+        shared = 0 if self._rules.config.joint_keyframes and frames else sequence.lead_tokens
         self._known[key] = Prefix(
-            lead=range(start, start + sequence.lead_tokens),
-            video=range(start + sequence.lead_tokens, self.length),
+            lead=range(start, start + shared),
+            video=range(start + shared, self.length),
             frames=frames,
             index=len(self._known),
             framing=framing,
@@ -231,9 +238,8 @@ class _Videos:
 class _Text:
     """The text of a batch, cut into segments at the start of each turn."""
 
-    def __init__(self, rules: PackingRules, kept_keys: int) -> None:
-        self._rules, self._kept_keys = rules, kept_keys
-        self._keys = _KeyTokens(rules.config.keyframe_grid**2)
+    def __init__(self, rules: PackingRules, keys: KeyTokens, kept_keys: int) -> None:
+        self._rules, self._keys, self._kept_keys = rules, keys, kept_keys
         self._turns, self._video_of_segment = list[Turn](), list[int]()
         self.length = 0
         self.segments, self.notes = list[Segment](), list[dict[Any, Any]]()
@@ -273,6 +279,9 @@ class _Text:
             shortlist=None if allowed is None else torch.from_numpy(allowed).to(device, non_blocking=True),
             key_positions=to_device(self._keys.positions, device),
             key_picks=to_device(self._keys.picks, device) if self._keys.picks else None,
+            frame_starts=to_device(self._keys.frame_starts, device)
+            if self._keys.picks and self._keys.frame_starts
+            else None,
             kept_keys=to_device(kept_keys, device) if self._kept_keys else None,
             video_of_segment=to_device([self._video_of_segment], device),
             neutral_segments=neutral,
@@ -285,36 +294,6 @@ class _Text:
         self._turns.append(Turn(index, len(self.segments), prefix.frames, chosen, voting))
         tokens = self._keys.add(prefix, count)
         return range(self._kept_keys + tokens.start, self._kept_keys + tokens.stop)
-
-
-class _KeyTokens:
-    """The tokens of the keyframes that a pass chooses, and their positions.
-
-    Keyframes stand in time order and end just before the first turn's text, whichever they are. Their positions may be
-    negative, or overlap the lead's. Where each keeps a place of its own, `positions` is instead a table of all frames,
-    from which every layer takes those that it has chosen.
-
-    Attributes:
-        picks: With such a table: each token's keyframe, its place in that, and its place in the table for frame 0.
-    """
-
-    def __init__(self, room: int) -> None:
-        self._room, self._in_table = room, dict[int, int]()
-        self.keyframes = self._tokens = 0
-        self.positions, self.picks = list[Indices](), list[Indices]()
-
-    def add(self, prefix: Prefix, count: int) -> range:
-        tokens = count * prefix.framing.tokens(self._room)
-        if prefix.keyframe_positions is None:
-            self.positions.append(np.arange(prefix.length - tokens, prefix.length))
-        elif count:
-            if prefix.index not in self._in_table:
-                self._in_table[prefix.index] = sum(map(len, self.positions)) - prefix.frames.start * self._room
-                self.positions.append(prefix.keyframe_positions.reshape(-1, 3))
-            keyframe, patch = np.divmod(np.arange(tokens), tokens // count)
-            self.picks.append(np.stack([self.keyframes + keyframe, patch, self._in_table[prefix.index] + patch], 1))
-        self.keyframes, self._tokens = self.keyframes + count, self._tokens + tokens
-        return range(self._tokens - tokens, self._tokens)
 
 
 def _check_text(config: DividConfig, index: int, before: CachedSequence, voters: NDArray[np.bool_]) -> None:

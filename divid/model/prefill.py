@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from divid.model.batch import Batch, Sequence, turns_of
+from divid.model.batch import Batch, Sequence, Text, turns_of
 from divid.model.context import Evidence, ForwardContext, Keyframes
 from divid.model.frames import Frames
 from divid.model.generation.decode import decode
@@ -69,7 +69,9 @@ def run_passes(
         # 4. Prefill: the question attends to both branches, and each layer picks its k keyframes.
         logits, context = prefill(model, sequences, frames, past, votes, keyframes, batch.logit_columns(), evidence)
         if cache is not None:
-            context.commit(cache, batch.length)
+            context.commit(
+                cache, batch.length, [Text(s.tokens[s.prefix_tokens :], s.voters[s.prefix_tokens :]) for s in sequences]
+            )
         return logits
 
     # 5. Decode: one more token of each sequence, on the keyframes that its turn has picked.
@@ -92,7 +94,8 @@ def encode_video(model: "Model", sequences: list[Sequence], frames: Frames, spar
 def vote(model: "Model", sequences: list[Sequence], frames: Frames, cache: DividCache | None) -> Votes:
     """Thirty layers that each chose k frames would between them choose nearly all, so they choose from a shortlist.
 
-    A turn votes as if it were the first, so its shortlist is the same in training, with a cache and without.
+    With joint keyframes, a turn votes after the turns before it. Those run again here, on the temporal branch alone, so
+    that a shortlist is the same in training, with a cache and without. Otherwise each turn votes as if it were first.
     """
     if not model.method.votes:
         return Votes()
@@ -103,9 +106,12 @@ def vote(model: "Model", sequences: list[Sequence], frames: Frames, cache: Divid
         # The neutral question goes to every new video, in this order, also to one whose text comes in a later call.
         voters += [video] if sequence.frames else []
         cached = [] if cache is None or kv is None else [cache.sequences[index].prefix]
+        past = Text() if cache is None or not cached else cache.text_of(index)
         for tokens, voting in turns_of(text.voters):
             if voting and (cached[0].frames if cached else sequence.frames):
-                voters.append(video.then(text.tokens[first : first + voting]))
+                start = 0 if model.config.joint_keyframes else first
+                own = Text(text.tokens[start : first + voting], text.voters[start : first + voting])
+                voters.append(video.then(past + own if model.config.joint_keyframes else own))
                 prefixes += cached
             first += tokens
     if not voters:
@@ -120,7 +126,9 @@ def vote(model: "Model", sequences: list[Sequence], frames: Frames, cache: Divid
         for by_layer in (context.votes, neutral_scores)
     )
     shortlists, count = [], model.config.shortlist
-    for turn in context.selection.turns:
+    for turn in {
+        turn.sequence: turn for turn in context.selection.turns
+    }.values():  # Each one's last turn is the new one.
         among = [at for at, frame in enumerate(turn.frames) if frame in frames.preferred]
         among = among if len(among) >= count else list(range(len(turn.frames)))
         own, other = scores[turn.segment], neutral[context.plan.sequences[turn.sequence].prefix.index]
@@ -181,7 +189,9 @@ def prefill(
 ) -> tuple[Logits, ForwardContext]:
     """Run the new tokens through both branches. The cache takes them on when the returned context is committed."""
     rules = model.method.packing_rules()
-    plan = pack(rules, sequences, frames, cache, shortlists=votes.shortlists, logit_columns=logit_columns)
+    plan = pack(
+        rules, sequences, frames, cache, shortlists=votes.shortlists, joint=keyframes.joint, logit_columns=logit_columns
+    )
     turns = () if plan.selection is None else plan.selection.turns
     if evidence is not None and turns:
         evidence.sequences = [turn.sequence for turn in turns]

@@ -11,7 +11,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from divid.data.prompts import Prompts
 from divid.hub.auto import PROCESSOR_AUTO_MAP, write_auto_code
 from divid.model.backbones.qwen_geometry import QwenGeometry
-from divid.model.config import DividConfig
+from divid.model.config import LONGEST_JOINT_SHORTLIST, DividConfig
 from divid.model.geometry import FrameReader, FrameTokens, Geometry
 from divid.model.messages import Media, Message, read_messages
 from divid.model.prompt import PLAIN_TEMPLATE, ChatFormat, PromptBuilder, SafeTokenizer, pad
@@ -20,7 +20,7 @@ from divid.storage.files import StrPath
 from divid.storage.versions import check_version
 from divid.video.types import Clip
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class _NoFeatures:
@@ -40,8 +40,11 @@ class DividProcessor(ProcessorMixin):
         chat_template: By default the tokenizer's, or a plain one if it has none.
         prompts: The wording of timestamps, questions and answers, where it differs from the default.
         frame_template: How a frame is written, around `{timestamp}` and `{frame}`.
-        video_suffix: What separates the last frame from the question.
+        video_suffix: What separates the last frame from the question. The pieces of a list are tokenized apart.
         video_prefix: What comes before the first frame, as part of the lead.
+        video_intro: What comes before each video, around `{frames}` in words and `{duration}`. With one, each video
+            is followed by `video_suffix`.
+        video_mark: What the chat template writes for a video, where that changes the text around it.
         num_frames, frame_size, frame_token_id, video_rows, cutting: The model's own; `match` sets them.
     """
 
@@ -53,7 +56,7 @@ class DividProcessor(ProcessorMixin):
         chat_template: str | None = None,
         prompts: Prompts | Mapping[str, Any] | None = None,
         frame_template: str = "{timestamp}{frame}",
-        video_suffix: str = "\n",
+        video_suffix: str | Sequence[str] = "\n",
         num_frames: int = 128,
         frame_size: int = 224,
         frame_token_id: int = 0,
@@ -61,6 +64,8 @@ class DividProcessor(ProcessorMixin):
         format_version: int = _FORMAT_VERSION,
         video_prefix: str = "",
         cutting: Mapping[str, Any] | None = None,
+        video_intro: str = "",
+        video_mark: str = "",
     ) -> None:
         check_version(format_version, _FORMAT_VERSION, "processor")
         if frame_template.count("{frame}") != 1:
@@ -70,6 +75,7 @@ class DividProcessor(ProcessorMixin):
         self.prompts = prompts if isinstance(prompts, Prompts) else Prompts.from_dict(prompts or {})
         self.frame_template, self.video_suffix = frame_template, video_suffix
         self.video_prefix, self.num_frames, self.frame_token_id = video_prefix, num_frames, frame_token_id
+        self.video_intro, self.video_mark = video_intro, video_mark
         self.frame_tokens = FrameTokens(**(video_rows or {"per_frame": 16}))
         self.geometry = Geometry(size=frame_size) if cutting is None else QwenGeometry.from_dict(frame_size, cutting)
 
@@ -82,7 +88,12 @@ class DividProcessor(ProcessorMixin):
 
     def prompt_settings(self) -> dict[str, Any]:
         """The settings of `DividConfig` that depend on the tokenizer and the wording. Loading passes them itself."""
-        return {"neutral_ids": self.builder.question(self.prompts.neutral).ids}
+        builder = self.builder
+        return {
+            "neutral_ids": builder.question(self.prompts.neutral).ids,
+            "frame_end_ids": builder.safe.markup(self.frame_template.partition("{frame}")[2]),
+            "frame_count_ids": builder.counts(LONGEST_JOINT_SHORTLIST),
+        }
 
     @property
     def frame_size(self) -> int:
@@ -90,7 +101,7 @@ class DividProcessor(ProcessorMixin):
 
     @property
     def reader(self) -> FrameReader:
-        return FrameReader(self.geometry, self.num_frames, "{timestamp}" in self.frame_template)
+        return FrameReader(self.geometry, self.num_frames, "{timestamp}" in self.frame_template, bool(self.video_intro))
 
     @property
     def builder(self) -> PromptBuilder:
@@ -101,7 +112,8 @@ class DividProcessor(ProcessorMixin):
             prompts=self.prompts,
             frame_template=self.frame_template,
             video_prefix=self.video_prefix,
-            video_suffix=self.video_suffix,
+            video_intro=self.video_intro,
+            video_suffix=[self.video_suffix] if isinstance(self.video_suffix, str) else self.video_suffix,
             frame_token_id=self.frame_token_id,
             frame_tokens=self.frame_tokens,
             pad_token_id=self.tokenizer.pad_token_id,
@@ -212,7 +224,7 @@ class DividProcessor(ProcessorMixin):
 
     @cached_property
     def _format(self) -> ChatFormat:
-        return ChatFormat.of(self.tokenizer, self.chat_template, self._safe)
+        return ChatFormat.of(self.tokenizer, self.chat_template, self._safe, self.video_mark)
 
 
 def _identity(media: Media) -> object:

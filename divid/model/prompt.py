@@ -5,7 +5,8 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, timedelta
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -92,6 +93,7 @@ class ChatFormat:
 
     opening: Markup
     system_opening: tuple[Markup, Markup] | None  # around a system message, in place of `opening`
+    before_text: str  # the end of both openings, if the template puts it after a video and not before
     asked: Markup  # ends the question and prompts the answer
     question_end: Markup  # ends the question only
     answer_start: Markup
@@ -99,7 +101,8 @@ class ChatFormat:
     next_turn: Markup
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, template: str, safe: SafeTokenizer) -> Self:
+    def of(cls, tokenizer: PreTrainedTokenizerBase, template: str, safe: SafeTokenizer, video_mark: str) -> Self:
+        """`video_mark` is what the template writes for a video, if the backbone needs that to be asked."""
         template = re.sub(
             r"strftime_now\(\s*(['\"])(.*?)\1\s*\)", lambda call: repr(_TODAY.strftime(call[2])), template
         )
@@ -124,8 +127,16 @@ class ChatFormat:
             before, found, after = render([("system", _SYSTEM), turn[0]]).partition(_QUESTION)[0].partition(_SYSTEM)
         except TemplateError:  # This template has no system role.
             before, found, after = "", "", ""
+        before_video = opening
+        if video_mark and as_parts:
+            content = [{"type": "video"}, {"type": "text", "text": _QUESTION}]
+            shown = tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}], chat_template=template, tokenize=False
+            )
+            before_video = shown.partition(video_mark)[0] if video_mark in shown else opening
         return cls(
             opening=Markup(opening),
+            before_text=opening[len(before_video) :] if opening.startswith(before_video) else "",
             system_opening=(Markup(before), Markup(after)) if found else None,
             asked=Markup(asked),
             question_end=Markup(render(turn[:1]).partition(_QUESTION)[2]),
@@ -163,7 +174,8 @@ class PromptBuilder:
     prompts: Prompts
     frame_template: str
     video_prefix: str
-    video_suffix: str
+    video_intro: str
+    video_suffix: Sequence[str]
     frame_token_id: int
     frame_tokens: FrameTokens
     pad_token_id: int | None
@@ -225,15 +237,19 @@ class PromptBuilder:
         """The lead and the video. Unless they are `FrameTimes`, the times are those of one video's pictures."""
         times = times if isinstance(times, FrameTimes) else self.reader.times(times)
         tokens = Tokens(frames=len(times), framing=times.framing)
-        tokens.add(self.safe(*self._opening(system), Markup(self.video_prefix)))
-        tokens.lead_tokens = len(tokens.ids)
+        *opening, last = self._opening(system)
+        lead = [*opening, Markup(last.removesuffix(self.chat.before_text) + self.video_prefix)]
         frame = [self.frame_token_id] * times.framing.tokens(self.frame_tokens.per_frame)
-        for time in times:
-            written = self.frame_template.replace("{timestamp}", self.prompts.write_timestamp(time))
-            before, after = map(self.safe.markup, written.split("{frame}"))
-            tokens.add(before + frame + after)
-        trailing = self.frame_tokens.trailing(len(times), times.framing)
-        tokens.add([self.frame_token_id] * trailing + self.safe.markup(self.video_suffix))
+        suffix, rest = [token for piece in self.video_suffix for token in self.safe.markup(piece)], iter(times)
+        for index, (frames, duration) in enumerate(times.videos):
+            intro = Markup(self._intro(frames, duration))
+            tokens.add(suffix + self.safe(intro) if index and intro else [] if index else self.safe(*lead, intro))
+            tokens.lead_tokens = tokens.lead_tokens if index else len(tokens.ids)
+            for time in islice(rest, frames):
+                written = self.frame_template.replace("{timestamp}", self.prompts.write_timestamp(time))
+                before, after = map(self.safe.markup, written.split("{frame}"))
+                tokens.add(before + frame + after)
+        tokens.add([self.frame_token_id] * self.frame_tokens.trailing(len(times), times.framing) + suffix)
         tokens.video_tokens = len(tokens.ids) - tokens.lead_tokens
         return tokens
 
@@ -252,12 +268,32 @@ class PromptBuilder:
         """An answer that starts with `text` or, if it has `ended`, is `text`."""
         return self.safe(self.chat.answer_start, text, *[self.chat.answer_end] * ended)
 
+    def counts(self, most: int) -> list[list[int]] | None:
+        """The introduction's tokens around the number of frames: before it, after it, and then it from 1 to `most`."""
+        before, found, after = self.video_intro.partition("{frames}")
+        if not found:
+            return None
+        # From the second word on, since the first may join what comes before the introduction.
+        before, space = before[before.index(" ") :].rstrip(" "), " " * before.endswith(" ")
+        parts = before, after.partition("{")[0].rstrip(" "), *(space + _in_words(n) for n in range(1, most + 1))
+        return [self.safe.markup(part) for part in parts]
+
+    def _intro(self, frames: int, duration: float) -> str:
+        count = _in_words(frames) if "{frames}" in self.video_intro else ""
+        return self.video_intro.format(frames=count, duration=timedelta(seconds=int(duration)))
+
     def _opening(self, system: str | None) -> list[str]:
         if system is None:
             return [self.chat.opening]
         if self.chat.system_opening is None:
             raise ValueError("this model's chat template has no system message")
         return [self.chat.system_opening[0], system, self.chat.system_opening[1]]
+
+
+def _in_words(number: int) -> str:
+    from num2words import num2words  # Only SmolVLM2's prompt needs it.
+
+    return num2words(number)
 
 
 def pad(sequences: Sequence[Tokens], first_frames: Sequence[int], pad_id: int, side: str = "left") -> dict[str, Tensor]:

@@ -14,12 +14,12 @@ from transformers.utils.hub import create_and_tag_model_card
 from divid.hub.auto import write_auto_code
 from divid.hub.cards import has_own_card, write_card
 from divid.hub.checkpoints import quiet_transformers, read_settings
-from divid.model.config import DividConfig
+from divid.model.config import PROMPT_SETTINGS, DividConfig
 from divid.model.processing import DividProcessor
 from divid.storage.files import StrPath, write_json
 
 ADAPTER_NOTE = "divid_adapter.json"
-ADAPTER_NOTE_VERSION = 1
+ADAPTER_NOTE_VERSION = 2  # Since 2, a base that is a VLM converts with joint keyframes and its own prompt.
 
 _CARD = """\
 # A Divid video model
@@ -41,7 +41,7 @@ For transformers' `Auto*` classes and `pipeline`, first `import divid.model`, or
 {rows}
 """
 _ALWAYS_SHOWN = ("framework", "num_frames", "num_keyframes", "temporal_grid", "keyframe_grid", "writes_timestamps")
-_NEVER_SHOWN = ("frame_token_id", "neutral_ids", "image_mean", "image_std", "format_version", "tie_word_embeddings")
+_NEVER_SHOWN = (*PROMPT_SETTINGS, "frame_token_id", "image_mean", "image_std", "format_version", "tie_word_embeddings")
 
 
 class DividSavingMixin(PreTrainedModel):

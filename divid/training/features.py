@@ -95,7 +95,7 @@ class FeatureCache:
             layout = [[*tensors["grid"].tolist(), tick] for tick in tensors.get("ticks", ())]
             framing = self._geometry.framing(np.array(layout) if layout else None)
             features = tensors["features"].clone()  # A view would keep the file mapped.
-            return Frames(FrameTimes(times, framing), duration, features, key, framing)
+            return Frames(FrameTimes(times, framing, [(len(times), duration)]), duration, features, key, framing)
 
         return self._disk.get(key, read)
 

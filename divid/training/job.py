@@ -9,6 +9,7 @@ import torch
 from divid.extras import require
 from divid.hub.identity import weights_id
 from divid.model.backbones.language import length_limit
+from divid.model.migration import CONVERSION
 from divid.recipes.reading import read_recipe
 from divid.storage.disk_cache import DiskCache, cache_home, digest
 from divid.storage.files import StrPath
@@ -18,7 +19,7 @@ from divid.training.checkpoints import TrainingFolder
 from divid.training.dataset import RecipeDataset
 from divid.training.features import FeatureCache
 from divid.training.items import Mixture, SampleFile
-from divid.training.model import CONVERSION, choose_weights, load_model
+from divid.training.model import choose_weights, load_model
 from divid.training.recipe import DividRecipe, Source
 from divid.training.rewards import find_rewards
 from divid.training.settings import import_quietly, read_deepspeed

@@ -14,20 +14,14 @@ import torch
 from transformers import PreTrainedModel, set_seed
 
 from divid.extras import require
-from divid.hub.checkpoints import model_type
 from divid.model.config import DividConfig
 from divid.model.conversion import Converted, from_backbones, reconfigured
-from divid.model.loading import DEFAULT_MODEL, load_pretrained
-from divid.model.migration import VERSION_1_SETTINGS
+from divid.model.loading import load_pretrained
+from divid.model.migration import CONVERSION
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
-from divid.model.registry import VLMS
 from divid.storage.versions import located
 from divid.training.recipe import DividRecipe, TuneSection
-
-CONVERSION = (
-    3  # The version of the settings with which a VLM converts. Since 3, one that learns spans is told the time.
-)
 
 # The modules of each part. Every other weight is the LLM's.
 _PARTS = {
@@ -59,9 +53,9 @@ def load_model(recipe: DividRecipe, conversion: int = CONVERSION, **changes: Any
             if section.random_weights:  # It does not matter which weights fit.
                 warnings.filterwarnings("ignore", ".*these weights")
             if section.llm is None or section.vision is None:
-                if conversion == 1 and model_type(section.name or DEFAULT_MODEL) in VLMS:
-                    early = VERSION_1_SETTINGS | early
-                model, processor = load_pretrained(section.name, dtype=recipe.train.dtype, **early)
+                model, processor = load_pretrained(
+                    section.name, dtype=recipe.train.dtype, conversion=conversion, **early
+                )
             else:
                 model, processor = from_backbones(section.llm, section.vision, dtype=recipe.train.dtype, **early)
         if section.random_weights:

@@ -133,9 +133,22 @@ def in_context(model, frames, hidden, rows_of_frame, lead):
     return entering
 
 
+def together(model, frames, video, rows_of_frame, lead, shortlist):
+    """For each layer, the rows with which a video of the shortlist alone enters it; and each row's frame."""
+    starts = [lead, *(rows_of_frame[:, -1] + 1)]
+    parts = [(video[:lead], None)]
+    for frame in shortlist:
+        parts += [(video[starts[frame] : rows_of_frame[frame, 0]], None), (frames[frame], frame)]
+    parts.append((video[starts[-1] :], None))
+    entering = [torch.cat([rows for rows, _ in parts])]
+    for layer in model.model.layers:
+        entering.append(plain_layer(model.config, layer, entering[-1])[0])
+    return entering, [owner for rows, owner in parts for _ in rows]
+
+
 @torch.no_grad()
 def scout(model, video, question, rows_of_frame):
-    """[layers, frames]: a question's attention where there is only the temporal branch."""
+    """[layers, frames]: a question's attention where there is only the temporal branch. `video` is all before it."""
     hidden, votes = torch.cat([video, question]), []
     for layer in model.model.layers:
         hidden, attention = plain_layer(model.config, layer, hidden)
@@ -171,9 +184,11 @@ def run(model, inputs, neutral=None):
     if config.shortlist:
         neutral = scout(model, hidden[:start], model.model.embed_tokens.weight[config.neutral_ids], rows_of_frame)
         for first, stop in turns:
-            votes = scout(model, hidden[:start], hidden[[i for i in range(first, stop) if voters[i]]], rows_of_frame)
+            before = hidden[: first if config.joint_keyframes else start]
+            votes = scout(model, before, hidden[[i for i in range(first, stop) if voters[i]]], rows_of_frame)
             allowed[first] = shortlist(votes, neutral, config.shortlist)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
+    joint = {first: together(model, frames, hidden[:start], rows_of_frame, lead, own) for first, own in allowed.items()}
 
     for index, layer in enumerate(model.model.layers):
         temporal, attention = self_attention(config, layer, "temporal", hidden, positions)
@@ -185,6 +200,14 @@ def run(model, inputs, neutral=None):
             votes = attention.detach()[:, [i for i in range(first, stop) if voters[i]]].mean((0, 1))
             scores = votes[rows_of_frame].sum(1)
             all_scores += [scores] * (first == start)
+            if config.joint_keyframes:
+                chosen = keyframes(config, index, scores, torch.arange(len(frames)), neutral, allowed[first]).tolist()
+                entering, owners = joint[first]
+                kept = torch.tensor([at for at, owner in enumerate(owners) if owner is None or owner in chosen])
+                sequence = torch.cat([entering[index][kept], spatial_text[: stop - start]])
+                places = torch.cat([start - len(owners) + kept, torch.arange(start, stop)])
+                spatial.append(self_attention(config, layer, "spatial", sequence, places)[0][first - stop :])
+                continue
             keys = keyframes(config, index, scores, sources[index] if sources else frames, neutral, allowed[first])
             keys = keys.flatten(0, 1)
             if not sources:

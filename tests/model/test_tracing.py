@@ -78,7 +78,7 @@ def test_a_recorded_decode_step_replays_as_the_text_grows():
         decoding = begin_step(model, replayed)
         recording = recording or record(model, decoding.context, tokens)
         torch.testing.assert_close(recording(tokens), model(tokens[:, None], cache=plain).logits[:, 0])
-        end_step(replayed, decoding)
+        end_step(replayed, decoding, tokens)
 
 
 def test_the_decoder_compiles_whole_once_for_the_prompt_and_once_for_all_tokens():

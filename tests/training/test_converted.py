@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import divid
-from divid.model.migration import VERSION_1_SETTINGS
+from divid.model.migration import NO_SAVINGS as VERSION_1_SETTINGS
 from divid.training.dry_run import describe
 from divid.training.job import Job
 from divid.training.run import trainer_for

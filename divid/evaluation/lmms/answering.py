@@ -45,7 +45,7 @@ class SharedVideo:
     def losses(self, questions: Sequence[Question], answers: Sequence[str]) -> Iterator[tuple[float, bool]]:
         """Each answer's mean loss, with the token that ends it, and whether greedy decoding would write it."""
         model, builder = self.loaded.model, self.loaded.processor.builder
-        times = list(self._clip.times) if self.first.visuals else None
+        times = self.loaded.processor.reader.times_of(self._clip) if self.first.visuals else None
         for question, answer in zip(questions, answers, strict=True):
             tokens = builder.conversation(question.messages(), times, prompt=True)
             tokens.add(target := builder.answer(answer.lstrip(" "), ended=True))

@@ -26,6 +26,10 @@ def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
     parts.config |= {"tower_final_norm": False, "pooling": "bilinear", "video_end_row": True}
     parts.config["tie_word_embeddings"] = source.tie_word_embeddings
     parts.config["keyframe_grid"] = -(-(tower.image_size // tower.patch_size) // 2)
+    # Its frames adjoin, so it knows only their order. To learn to write seconds, it must read them.
+    timed = parts.given.get("writes_timestamps")
+    parts.processor |= {"frame_template": "{timestamp}{frame}" if timed else "{frame}", "video_mark": "<video>"}
+    parts.take_chat_template(name)
 
 
 VLMS = {"llava_onevision": Vlm("LLaVA-OneVision", _take)}

@@ -39,6 +39,11 @@ class Parts:
                 self.weights[renames[old] + key.removeprefix(old)] = weight
         return source
 
+    def take_chat_template(self, name: StrPath) -> None:
+        """The processor's own, since the tokenizer's may be that of the language model alone."""
+        if template := (read_settings(name, "chat_template.json") or {}).get("chat_template"):
+            self.processor["chat_template"] = template
+
     def take_normalisation(self, name: StrPath) -> None:
         settings = picture_settings(name)
         self.config |= {key: settings[key] for key in HALF_MEAN if settings.get(key)}

@@ -116,17 +116,24 @@ class QwenGeometry(Geometry):
             grid = shrunk((ceil(shown[0] * scale), ceil(shown[1] * scale)), side)
         return grid[0] * self.token_pixels, grid[1] * self.token_pixels
 
-    def times(self, videos: Sequence[Sequence[float]], size: Size | None, written: bool) -> FrameTimes:
+    def times(self, videos: Sequence[Sequence[float]], size: Size | None, written: bool, apart: bool) -> FrameTimes:
         """A time that is `written` is in no position."""
         times, ticks, (height, width) = list[float](), list[int](), size or (self.size, self.size)
         for video in videos:
-            first, rate = 1 + max(ticks, default=-1), self.ticks_per_second
+            first, rate = 0 if apart else 1 + max(ticks, default=-1), self.ticks_per_second
             for index, group in enumerate(self._groups(map(float, video))):
                 times.append((group[0] + group[-1]) / 2)
                 tick = index if rate is None else floor((group[0] + _ROUNDING_S) * rate)
                 ticks.append(0 if written else first + tick)
         grid = height // self.token_pixels, width // self.token_pixels
         return FrameTimes(times, QwenFraming(grid, tuple(ticks), self._side**2))
+
+    def part(self, framing: Framing, frames: Sequence[int]) -> Framing:
+        assert isinstance(framing, QwenFraming)
+        counts_frames = self.ticks_per_second is None and any(framing.ticks)
+        return replace(
+            framing, ticks=tuple(range(len(frames)) if counts_frames else (framing.ticks[at] for at in frames))
+        )
 
     def frames(self, pictures: Iterable[Tensor]) -> Iterator[Tensor]:
         return map(torch.cat, self._groups(pictures))

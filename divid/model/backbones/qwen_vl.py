@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from divid.data.prompts import Prompts
-from divid.hub.checkpoints import read_settings
 from divid.model.backbones.parts import Parts, Vlm
 from divid.model.backbones.qwen_geometry import QwenGeometry
 from divid.model.backbones.qwen_tower import QwenTower
@@ -20,7 +19,7 @@ _KEYFRAME_GRID = 16  # At most 256 tokens a keyframe: 448 pixels squared, or 512
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _CLIP_MEAN = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
-_TIME_IN_POSITIONS = {"video_prefix": _START, "frame_template": "{frame}", "video_suffix": _END}
+_TIME_IN_POSITIONS = {"video_intro": _START, "frame_template": "{frame}", "video_suffix": _END}
 _TIME_IN_TEXT = {"frame_template": f"{{timestamp}}{_START}{{frame}}{_END}", "video_suffix": ""}
 
 _QWEN3_VL = Prompts(
@@ -101,8 +100,7 @@ def _take(parts: Parts, model_class: Any, name: StrPath, dtype: torch.dtype | st
     parts.config |= {"text_config": text, "vision_config": source.vision_config, "num_frames": 64}
     parts.config |= {"frame_token_id": source.video_token_id, "pixel_shuffle": source.vision_config.spatial_merge_size}
     parts.config |= {"keyframe_grid": grid, "temporal_grid": -(-grid // 2) if isinstance(grid, int) else 1}
-    if template := (read_settings(name, "chat_template.json") or {}).get("chat_template"):
-        parts.processor["chat_template"] = template  # The tokenizer's may be that of the language model alone.
+    parts.take_chat_template(name)
 
 
 def plain_language_model(source: Any) -> Any:

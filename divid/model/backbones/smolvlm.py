@@ -24,8 +24,9 @@ def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
     parts.config["keyframe_grid"] = tower.image_size // tower.patch_size // source.scale_factor
     parts.processor = {
         "frame_template": "\n{timestamp}<fake_token_around_image><global-img>{frame}<fake_token_around_image>",
-        "video_suffix": "\n\n",
-        "prompts": Prompts(timestamp="Frame from {time:.1f} second:"),
+        "video_intro": "You are provided the following series of {frames} frames from a {duration} [H:MM:SS] video.\n",
+        "video_suffix": ["\n", "\n"],  # Before a word, the tokenizer does not join the two.
+        "prompts": Prompts(timestamp="Frame from {time:mm:ss}:"),
     }
 
 

@@ -57,8 +57,8 @@ def decode(model: "Model", caches: abc.Sequence[DividCache], tokens: Tensor, cud
         for cache in caches:
             cache.flush()
         logits = step(model, tokens, *(plan.context for plan in plans))
-    for cache, plan in zip(caches, plans, strict=True):
-        end_step(cache, plan)
+    for cache, plan, own in zip(caches, plans, tokens.clone().split([len(c.sequences) for c in caches]), strict=True):
+        end_step(cache, plan, own)
     return logits
 
 
@@ -78,7 +78,8 @@ def begin_step(model: "Model", cache: DividCache) -> DecodePlan:
 
 
 @torch.compiler.disable
-def end_step(cache: DividCache, plan: DecodePlan) -> None:
+def end_step(cache: DividCache, plan: DecodePlan, tokens: Tensor) -> None:
     """Record a step that has succeeded."""
     cache.sequences, cache.decode_plan = plan.sequences, plan
+    cache.decoded += (tokens,)
     cache.columns += 1

@@ -27,7 +27,8 @@ def model_and_processor(
 ) -> tuple[PreTrainedModel, DividProcessor]:
     """Both as objects. A name is opened as `divid.load` opens it, with `model_init_kwargs` as its settings."""
     if isinstance(model, str | os.PathLike):
-        model, own = load_pretrained(model, **{"dtype": torch.float32} | (args.model_init_kwargs or {}))
+        settings: dict[str, Any] = {"dtype": torch.float32} | (args.model_init_kwargs or {})
+        model, own = load_pretrained(model, **settings)
         processor, args.model_init_kwargs = processor or own, None
     if not isinstance(unwrapped(model), DividForConditionalGeneration):
         raise TypeError(f"model must be a Divid model or the name of one, not a {type(model).__name__}")
