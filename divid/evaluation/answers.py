@@ -234,10 +234,10 @@ def holds_answer(text: str, answer: str) -> bool:
     import regex
 
     said, wanted = (
-        " ".join(_ZERO_DECIMALS.sub("", unit) for unit in regex.findall(_UNIT, normalise(each).replace("−", "-")))
-        for each in (text, answer)
+        [_ZERO_DECIMALS.sub("", unit).replace(" ", "-") for unit in regex.findall(_UNIT, plain)]
+        for plain in (normalise(each).replace("−", "-") for each in (text, answer))
     )
-    return f" {wanted} " in f" {said} "
+    return f" {' '.join(wanted)} " in f" {' '.join(said)} "
 
 
 def parse_answer(text: str, *, grounded: bool = False) -> str | None:

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import register_flop_formula
 
 Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("divid", "DEF")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_in_transform = torch._C._are_functorch_transforms_active
+in_transform = torch._C._are_functorch_transforms_active
 # Each is true while something follows the calls that pass through the dispatcher.
 _OBSERVERS = (
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
-    _in_transform,
+    in_transform,
     torch._C._autograd._profiler_enabled,
     torch._C._is_tracing,
 )
@@ -64,20 +65,32 @@ def define(
         register_flop_formula(packet, get_raw=True)(lambda *args, out_val: flops(*args))
     operator, direct = packet.default, direct or kernel
     tensors = sum(str(argument.type) in ("Tensor", "Optional[Tensor]") for argument in operator._schema.arguments)
-
-    # torch.func does not take the rule that `register_autograd` makes, so the same rule is also a Function.
-    rule = {"forward": lambda *args: operator(*args), "setup_context": save or (lambda *_: None), "backward": backward}
-    members = {name: staticmethod(function) for name, function in rule.items() if function}
-    transformable: Any = type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": True})
+    transformable = _as_function(operator, backward, save) if backward else None
 
     def call(*args: Any) -> Any:
         if is_compiling():
             return operator(*args)
         if not _is_observed(args[:tensors]):
             return direct(*args)
-        return transformable.apply(*args) if backward and _in_transform() else operator(*args)
+        return transformable(*args) if transformable and in_transform() else operator(*args)
 
     return call
+
+
+def _as_function(operator: Function, rule: Function, save: Function | None) -> Function:
+    """torch.func does not take the rule that `register_autograd` makes, so it gets the same rule as a Function."""
+
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda *args: operator(*args))
+        setup_context = staticmethod(save or (lambda *_: None))
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            with BaseTorchFunctionMode():  # `vjp` calls this after its transform, whose tensors the dispatcher unwraps.
+                return rule(ctx, *grads)
+
+    return Transformable.apply
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from divid.ops import library, reference
 from divid.ops.backends import runs_natively
 from divid.ops.checks import check_float, check_heads, check_rows, check_shape, check_tensors, checked_scale
-from divid.ops.dispatch import needs_gradient
+from divid.ops.dispatch import in_transform, needs_gradient
 from divid.ops.layout import Layout, check_count
 
 
@@ -128,7 +128,7 @@ def dual_attention(
     scale = checked_scale(name, scale, head_dim)
     tensors = (q, k, v, key_k, key_v, router_logits)
     if runs_natively(name, backend, q.device, q.dtype, head_dim):
-        for_backward = needs_gradient(*tensors)
+        for_backward = needs_gradient(*tensors) or in_transform()  # Under vmap, a tensor hides that it needs one.
         return library.dual_attention(*tensors, layout._table, layout._bounds, scale, for_backward)[0]
     return reference.dual_attention(*tensors, layout, scale)
 

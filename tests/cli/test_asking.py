@@ -156,7 +156,7 @@ def test_a_terminal_sees_progress_and_ctrl_c_breaks_nothing_and_a_pipe_stays_qui
             shown += os.read(screen, 4096)
     os.close(screen)
     asking.communicate()
-    assert b"Watching" in shown
+    assert b"Loading the model" in shown
     assert b"Traceback" not in shown
     assert asking.returncode == 130
     assert not list(cache_home().rglob(".partial*"))

@@ -24,4 +24,9 @@ def mixed(tmp_path):
 def run_eval(capsys, tiny_model, tmp_path):
     """`divid eval` into `tmp_path / "out"`. Later options override these."""
     usual = {"--model": tiny_model, "--out": tmp_path / "out", "--max-new-tokens": 4, "--device": "cpu"}
-    return lambda benchmark, *options: run(capsys, "eval", benchmark, "--no-plots", *overriding(usual, *options))
+
+    def run_eval(benchmark, *options):
+        plots = [] if "--plots" in options else ["--no-plots"]
+        return run(capsys, "eval", benchmark, *plots, *overriding(usual, *options))
+
+    return run_eval

@@ -55,7 +55,7 @@ def test_tvqa_shows_the_numbered_frames_that_the_notebook_takes(release):
     for number in range(1, 31):
         Image.new("L", (8, 8), 8 * number).save(folder / f"{number:05}.jpg")
     (sample,) = load_benchmark("mvbench", release, "episodic_reasoning").samples
-    source = VideoFolder(release, keeps_folders=True).locate(sample).source
+    source = VideoFolder(release, "mvbench").locate(sample).source
     frames = read_frames(source, 4, start=sample.start, end=sample.end).frames
     assert [round(frame.mean() / 8) for frame in frames] == [7, 10, 13, 16]  # The middles of 6 to 18, in four parts.
 

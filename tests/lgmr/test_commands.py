@@ -19,7 +19,7 @@ from tests.lgmr.small import SIZES, build, colour_frames, save_text_encoder, sav
 RECIPES = Path(__file__).parents[2] / "train/lgmr"
 SMALL = [*(f"model.{key}={value}" for key, value in SIZES.items()), "train.workers=0", "train.device=cpu"]
 FOLDERS = ["--video-features", "fast", "--video-features", "slow", "--text-features", "text"]
-EVAL = ["lgmr", "eval", "train.jsonl", "--format", "synopground", "--model", "model", *FOLDERS, "--json"]
+EVAL = ["lgmr", "eval", "train.jsonl", "--format", "synopground", *FOLDERS, "--json", "--model", "model"]
 TRAIN = ["lgmr", "train", "recipe.yaml", *SMALL, "--json"]
 RECIPE = """
 output: run
@@ -58,7 +58,7 @@ def test_eval_scores_the_predictions_that_it_writes(capsys):
 @pytest.mark.usefixtures("features")
 def test_validation_equals_eval_and_a_stopped_run_resumes_exactly(capsys):
     (trained,) = results(capsys, *TRAIN, "data.validation=train.jsonl")
-    assert results(capsys, *EVAL, "--model", "run")[0]["mIoU"] == pytest.approx(trained["eval_mIoU"])
+    assert results(capsys, *EVAL[:-1], "run")[0]["mIoU"] == pytest.approx(trained["eval_mIoU"])
     whole = load_file("run/model.safetensors")
     record = json.loads(Path("run/run.json").read_text())
     Path("run/run.json").write_text(json.dumps(record | {"result": None}))
@@ -120,9 +120,9 @@ def test_a_bad_feature_file_is_named_with_its_line(capsys, command, damage, mess
         ([*TRAIN, "model.heads=5"], "multiple of heads"),
         ([*TRAIN, "model.text_encoder=bert"], "give model.text_encoder or data.text_features, not both"),
         ([*TRAIN, "data.train=gone.jsonl"], "gone.jsonl: cannot be read"),
-        ([*EVAL, "--out", "train.jsonl"], "the annotations themselves"),
-        ([*EVAL, "--model", "./gone/model/here"], "no such model folder"),
-        (EVAL[:7], "trained on files of video features"),
+        ([*EVAL, "--out", "train.jsonl"], "train.jsonl: is an input"),
+        ([*EVAL[:-1], "./gone/model/here"], "no such model folder"),
+        ([*EVAL[:5], *EVAL[-2:]], "trained on files of video features"),
         (["lgmr", "ground", "gone.mp4", "recipe.yaml", "--model", "model"], "gone.mp4"),
         (["lgmr", "ground", "gone.mp4", "gone.txt", "--model", "model"], "gone.txt: cannot be read"),
     ],

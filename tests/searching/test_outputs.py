@@ -51,7 +51,7 @@ def test_subtitles_have_one_cue_a_hit_in_time_order_and_no_markup(findings, tmp_
 
 def test_a_cue_tells_videos_of_one_name_apart(findings, tmp_path):
     hits = [replace(findings.hits[0], video=f"cams/{camera}/0001.mp4") for camera in (1, 2)]
-    write(replace(findings, hits=hits, profiles={hit.video: [] for hit in hits}), tmp_path / "hits.srt", None)
+    write(replace(findings, hits=hits, profiles={hit.video: [] for hit in hits}), [tmp_path / "hits.srt"], None)
     assert [cue.text.split()[-1] for cue in pysubs2.load(tmp_path / "hits.srt")] == ["1/0001.mp4", "2/0001.mp4"]
 
 

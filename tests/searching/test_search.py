@@ -119,7 +119,7 @@ def test_eval_scores_a_search_and_keeps_it_apart_from_the_models_own_run(long, o
         Sample(id="c", video=str(long), query="yellow", spans=[(1, 2)]),
     ]
     write_samples(tmp_path / "s.jsonl", samples)
-    command = ["eval", tmp_path / "s.jsonl", "--out", tmp_path / "out", "--json", "--failures", 1]
+    command = ["eval", tmp_path / "s.jsonl", "--json", "--failures", 1, "--out", tmp_path / "out"]
     assert json.loads(run(capsys, *command, "--search", *words(options)).out)["R@0.7"] == pytest.approx(
         200 / 3, abs=0.1
     )
@@ -128,5 +128,5 @@ def test_eval_scores_a_search_and_keeps_it_apart_from_the_models_own_run(long, o
     assert own.status == 2
     assert "search" in own.err
     write_samples(tmp_path / "s.jsonl", [Sample(id="a", video=str(long), query="red", spans=[(501, 502)], start=500)])
-    late = run(capsys, *command, "--out", tmp_path / "late", "--search", *words(options))
+    late = run(capsys, *command[:-1], tmp_path / "late", "--search", *words(options))
     assert (late.status, "s.jsonl:1" in late.err, "ends at 400 s" in late.err) == (2, True, True)

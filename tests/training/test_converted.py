@@ -40,7 +40,7 @@ def test_a_run_of_the_first_release_resumes_on_its_own_conversion(run, tmp_path,
     ]
     run(*changes, *(f"model.{name}={value}" for name, value in VERSION_1_SETTINGS.items()), name="whole")
     record = json.loads((tmp_path / "whole/run.json").read_text())
-    assert record["conversion"] == 2
+    assert record["conversion"] == 3
     identity = {key: value for key, value in record["identity"].items() if key[6:] not in VERSION_1_SETTINGS}
     shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "out/checkpoint-1")
     (tmp_path / "out/run.json").write_text(json.dumps({"version": 1, "identity": identity}))

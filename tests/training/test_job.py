@@ -64,9 +64,9 @@ def test_only_the_chosen_parts_learn(run, workspace, tmp_path, changes, parts):
 def test_gradient_checkpointing_runs_layers_again_and_changes_nothing(workspace, reference, tmp_path):
     job = Job(workspace / "recipe.yaml", [f"output={tmp_path}/out", "train.gradient_checkpointing=true"])
     calls = []
-    job.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    job.model.model.layers[0].mlp.register_forward_pre_hook(lambda module, _: calls.append(module.training))
     trainer_for(job).run()
-    assert len(calls) == 2 * 4 * 4
+    assert sum(calls) == 2 * 4 * 4
     runs.assert_same_weights(tmp_path / "out", reference, atol=1e-5)
 
 
@@ -222,7 +222,7 @@ def test_a_step_that_is_not_finite_is_named_and_not_saved(workspace, tmp_path, w
     def spoil(module, inputs, output):
         if len(output) == 4 and what == "loss":  # the frames of line 3
             return output * torch.nan
-        if len(output) == 4:
+        if len(output) == 4 and output.requires_grad:
             output.register_hook(lambda gradient: gradient * torch.nan)
 
     job.model.connector.register_forward_hook(spoil)
@@ -244,7 +244,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(workspace, tmp_path):
     job = Job(workspace / "recipe.yaml", [*changes, f"data.train={{file: {workspace}/train.jsonl, repeat: 2}}"])
     text = describe(job)
     assert "Samples: 16 an epoch, on 4 videos, in 12 items" in text
-    assert re.search(r"video +\d+  '0.0s\[4 rows\]1.0s\[4 rows\] ... ", text)
+    assert re.search(r"video +\d+  '0.0s\[4 tokens\]1.0s\[4 tokens\] ... ", text)
     assert re.search(r"LABEL +25  'From 1.0 to 3.0 seconds.<\|im_end\|>'", text)
     assert f"Trainable parameters: {(16 + 1 + 3 * 33) * 32:,} of {job.model.num_parameters():,}" in text
     assert "Global batch: 4 items, 5.3 samples" in text
@@ -266,7 +266,7 @@ def test_a_model_that_is_to_learn_spans_is_told_the_time_of_its_frames(run, work
     rows = f"data.train={{file: {runs.write_rows(tmp_path / 's.jsonl', runs.ROWS[:1])}, root: {workspace}}}"
     run(f"model={{name: {tmp_path / 'qwen'}, keyframe_grid: 6}}", rows, "train={steps: 1, global_batch: 1}")
     trained = divid.load(tmp_path / "out")
-    assert "seconds>" in trained.processor.apply_chat_template(tiny.chat(str(workspace / "0.mp4"), "When?"))
+    assert "0.5 second" in trained.processor.apply_chat_template(tiny.chat(str(workspace / "0.mp4"), "When?"))
     assert not trained.model.config.writes_timestamps
 
 

@@ -179,5 +179,5 @@ def test_a_part_of_a_number_or_of_a_word_is_not_the_answer(answer, right, wrong)
 
 def test_questions_that_go_with_their_video_give_a_wider_interval():
     hits = [True] * 10 + [False] * 10
-    assert percentage(hits, "ab" * 10) == percentage(hits, "a" * 20) == pytest.approx(wilson(10, 20))
+    assert percentage(hits, list("ab" * 10)) == percentage(hits, ["a"] * 20) == pytest.approx(wilson(10, 20))
     assert percentage(hits, sorted("abcd" * 5)) == pytest.approx(wilson(1.5, 3))

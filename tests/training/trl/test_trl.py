@@ -79,15 +79,15 @@ def count_frames(model):
     return seen
 
 
-def count_rows(model):
-    """A list that gets, for each call with gradients, the rows that the decoder runs."""
+def count_tokens(model):
+    """A list that gets, for each call with gradients, the tokens that the decoder runs."""
     seen = []
-    hook = lambda module, inputs: seen.append(len(inputs[0])) if torch.is_grad_enabled() else None  # noqa: E731
+    hook = lambda module, inputs: seen.append(len(inputs[0].tokens)) if torch.is_grad_enabled() else None  # noqa: E731
     model.model.register_forward_pre_hook(hook)
     return seen
 
 
-def video_rows(processor, workspace, video):
+def video_tokens(processor, workspace, video):
     return int(processor("?", workspace / video)["video_layout"][0, :2].sum())
 
 
@@ -136,7 +136,7 @@ def test_dpo_follows_the_gradient_of_its_loss_and_a_pair_shares_its_video(worksp
     args = config(trl.DPOConfig, per_device_train_batch_size=1, gradient_accumulation_steps=2, beta=0.2)
     options = {"peft_config": lora()} if peft else {"ref_model": reference}
     trainer = DPOTrainer(model, args=args, train_dataset=Dataset.from_list(rows), processing_class=processor, **options)
-    before, seen = copy.deepcopy(trainer.model), count_rows(model)
+    before, seen = copy.deepcopy(trainer.model), count_tokens(model)
     trainer.train()
 
     losses, shared = [], []
@@ -147,7 +147,7 @@ def test_dpo_follows_the_gradient_of_its_loss_and_a_pair_shares_its_video(worksp
         new = [log_probs(before, processor, prompt, own).sum() for own in answers]
         losses.append(-F.logsigmoid(0.2 * (new[0] - old[0] - new[1] + old[1])))
         apart = 2 * processor(question, workspace / video)["input_ids"].shape[1] + sum(map(len, answers))
-        shared.append(apart - video_rows(processor, workspace, video))
+        shared.append(apart - video_tokens(processor, workspace, video))
     assert_one_step_down(trainer.model, before, sum(losses) / 2)
     assert sorted(seen) == sorted(shared)
 
@@ -215,7 +215,7 @@ def test_grpo_has_the_log_probs_of_sampling_and_the_gradient_of_repeated_videos(
         for name, weight in model.named_parameters():  # Away from the reference, or the KL has no gradient.
             weight += 0.05 * torch.randn_like(weight) * weight.requires_grad * ("tower" not in name)
     before = copy.deepcopy(trainer.model)
-    before.config.int8_tower = reference.config.int8_tower = False
+    before.tower.int8 = reference.tower.int8 = False
     trainer.train()
 
     real = trainer.round["completion_mask"].bool()
@@ -240,14 +240,14 @@ def test_grpo_has_the_log_probs_of_sampling_and_the_gradient_of_repeated_videos(
 def test_grpo_shows_a_frozen_tower_each_video_once_and_keeps_a_group_in_one_pass(workspace, config):
     model, processor = tiny.build()
     model.tower.requires_grad_(False)
-    frames, rows = count_frames(model), count_rows(model)
+    frames, rows = count_frames(model), count_tokens(model)
     trainer = grpo(
         workspace, config, model, processor, beta=0.1, per_device_train_batch_size=GROUP, gradient_accumulation_steps=4
     )
     trainer.train()
     assert sum(frames) == 6 + 4
     apart = (trainer.round["prompt_mask"].sum(1) + trainer.round["completion_mask"].sum(1)).view(-1, GROUP).sum(1)
-    videos = torch.tensor([video_rows(processor, workspace, video) if video else 0 for video, _ in QUESTIONS])
+    videos = torch.tensor([video_tokens(processor, workspace, video) if video else 0 for video, _ in QUESTIONS])
     assert rows == (apart - (GROUP - 1) * videos).tolist()
 
 
