@@ -42,7 +42,7 @@ def folder(request, tmp_path):
         qwen.save(request.param, tmp_path / "vlm")
         divid.model.loading.save_pretrained(*from_vlm(tmp_path / "vlm", **qwen.SMALL), tmp_path / "model")
         return tmp_path / "model"
-    return tiny.save(tmp_path / "model", **(tiny.LAZY if request.param == "converted" else {}))
+    return tiny.save(tmp_path / "model", **(tiny.JOINT if request.param == "converted" else {}))
 
 
 def test_the_stand_in_notices_each_kind_of_fault(card):

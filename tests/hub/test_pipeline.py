@@ -68,7 +68,7 @@ def test_what_the_processor_cannot_do_is_refused(pipe):
         pipe(tiny.chat(tiny.clip(), "Who?"), continue_final_message=True)
 
 
-@pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=["paper", "lazy"])
+@pytest.mark.parametrize("settings", [{}, tiny.JOINT], ids=["paper", "lazy"])
 def test_trainer_gives_compute_metrics_and_predict_the_logits(folder, tmp_path, settings):
     pytest.importorskip("accelerate")
     from divid.training import VideoDataset, collate

@@ -20,7 +20,7 @@ def every_frame_stands_out(monkeypatch):
     monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)
 
 
-@pytest.mark.parametrize("settings", [{}, {"shortlist": 3}, tiny.LAZY, tiny.LAZY | {"int8_tower": True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"shortlist": 3}, tiny.LAZY, tiny.JOINT | {"int8_tower": True}], ids=str)
 def test_an_answer_does_not_depend_on_what_was_asked_before(settings, every_frame_stands_out):
     owner = VideoModel(*tiny.build(**settings))
     fresh = [owner.open(tiny.clip(frames=6)).ask(question, **SHORT) for question in QUESTIONS]
@@ -81,7 +81,7 @@ def test_a_video_refuses_to_answer_once_the_weights_have_changed(change):
             ask("Who?")
 
 
-@pytest.mark.parametrize("settings", [{}, {"framework": "full"}, tiny.LAZY], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"framework": "full"}, tiny.LAZY, tiny.JOINT], ids=str)
 def test_an_overflow_is_an_error_and_not_an_answer(settings):
     model, processor = tiny.build(**settings)
     with torch.no_grad():

@@ -39,7 +39,9 @@ def test_optimizer_steps_through_the_native_backward_lower_the_loss(monkeypatch)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("settings", [{}, {"selection": "importance"}, {"fusion": "output"}, tiny.LAZY], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"selection": "importance"}, {"fusion": "output"}, tiny.LAZY, tiny.JOINT], ids=str
+)
 def test_gradient_checkpointing_changes_no_gradient(reentrant, settings):
     runs = []
     for checkpointing in (False, True):

@@ -172,7 +172,7 @@ def test_text_may_follow_its_video_in_a_later_call():
     torch.testing.assert_close(later.logits[0, -1], whole[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("settings", [{}, tiny.LAZY], ids=str)
+@pytest.mark.parametrize("settings", [{}, tiny.LAZY, tiny.JOINT], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
     monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)

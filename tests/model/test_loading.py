@@ -25,7 +25,7 @@ def vlm(tmp_path):
 
 @pytest.fixture(params=["saved", "converted"])
 def folder(request, vlm, tmp_path):
-    return vlm if request.param == "converted" else tiny.save(tmp_path / "model", **tiny.LAZY)
+    return vlm if request.param == "converted" else tiny.save(tmp_path / "model", **tiny.JOINT)
 
 
 def answer(loaded):
@@ -100,7 +100,7 @@ def test_a_model_that_torchao_quantised_answers_nearly_as_before(folder, when):
 
 
 def test_models_of_two_dtypes_load_and_answer_on_threads(tmp_path):
-    folder = tiny.save(tmp_path / "model", **tiny.LAZY)
+    folder = tiny.save(tmp_path / "model", **tiny.JOINT)
 
     def scores(dtype):
         return answer(divid.load(folder, dtype=dtype)).scores
@@ -111,7 +111,7 @@ def test_models_of_two_dtypes_load_and_answer_on_threads(tmp_path):
 
 
 def test_an_answer_does_not_depend_on_the_default_dtype_which_another_threads_loading_changes():
-    loaded = VideoModel(*tiny.build(**tiny.LAZY, int8_tower=True))
+    loaded = VideoModel(*tiny.build(**tiny.JOINT, int8_tower=True))
     wanted = answer(loaded)
     torch.set_default_dtype(torch.bfloat16)
     try:

@@ -21,8 +21,8 @@ def prefilled(model, processor):
     [
         ({}, False),
         ({}, True),
-        (tiny.LAZY, False),
-        (tiny.LAZY, True),
+        (tiny.JOINT, False),
+        (tiny.JOINT, True),
         ({"fusion": "output"}, False),
         ({"framework": "literal"}, False),
         ({"framework": "aim"}, False),

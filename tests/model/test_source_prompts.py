@@ -143,6 +143,9 @@ def test_the_default_models_tokens_are_those_of_its_whole_prompt(shared):
     name = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
     model, processor = from_vlm(name, framework="full")
     text = f"<|im_start|>User: {smolvlm_text(long_clip(), 64)}{QUESTION}<end_of_utterance>\nAssistant:"
-    assert processor(QUESTION, long_clip())["input_ids"][0].tolist() == hf.AutoTokenizer.from_pretrained(name)(text).input_ids
+    assert (
+        processor(QUESTION, long_clip())["input_ids"][0].tolist()
+        == hf.AutoTokenizer.from_pretrained(name)(text).input_ids
+    )
     before, after, _, two, *_ = model.config.frame_count_ids
     assert str(before + two + after)[1:-1] in str(processor(QUESTION, long_clip(2))["input_ids"][0].tolist())

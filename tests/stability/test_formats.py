@@ -63,3 +63,25 @@ def test_a_video_of_a_converted_vlm_answers_as_it_did_though_conversion_has_chan
         loaded.model.model.norm.weight += 1
     with pytest.raises(ValueError, match="another model"):
         loaded.reopen(folder / "clip.divid")
+
+
+@pytest.mark.parametrize("stored", ["video", "adapter"])
+def test_what_was_stored_with_keyframes_that_passed_alone_answers_as_it_did(stored, monkeypatch):
+    monkeypatch.chdir(STORED.with_name("v2-converted"))
+    if stored == "video":
+        video = divid.load("../v1-converted/vlm", device="cpu", int8_tower=False).reopen("clip.divid")
+    else:
+        pytest.importorskip("peft")
+        video = divid.load("adapter", device="cpu").open(tiny.clip())
+    answer, expected = video.ask("What?", max_new_tokens=4), json.loads(Path("expected.json").read_text())[stored]
+    assert (answer.text, answer.keyframes) == (expected["text"], expected["keyframes"])
+    assert answer.scores == pytest.approx(expected["scores"], abs=1e-5)
+
+
+def test_the_default_model_reopens_a_video_of_the_earlier_default(tmp_path, monkeypatch):
+    monkeypatch.setattr("divid.model.loading.DEFAULT_MODEL", tiny.save(tmp_path / "another"))
+    monkeypatch.setattr("divid.inference.model.EARLIER_DEFAULT", STORED.with_name("v1-converted") / "vlm")
+    monkeypatch.setattr("divid.inference.model.EARLIER_DEFAULT_WIDTH", 32)
+    folder = STORED.with_name("v2-converted")
+    answer = divid.load(device="cpu", int8_tower=False).reopen(folder / "clip.divid").ask("What?", max_new_tokens=4)
+    assert answer.text == json.loads((folder / "expected.json").read_text())["video"]["text"]

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import divid
-from divid.model.migration import NO_SAVINGS as VERSION_1_SETTINGS
 from divid.training.dry_run import describe
 from divid.training.job import Job
 from divid.training.run import trainer_for
@@ -31,19 +30,20 @@ def lazy(tmp_path_factory):
 
 
 @pytest.mark.parametrize("tune", ["tune.lora=0", "tune.lora=2"])
-def test_a_run_of_the_first_release_resumes_on_its_own_conversion(run, tmp_path, tune):
+def test_a_run_of_the_first_release_resumes_on_its_own_conversion(run, tmp_path, tune, monkeypatch):
     saved(make_smolvlm()[0], tmp_path / "vlm")
     changes = [
         f"model.name={tmp_path}/vlm",
         tune,
         "train={steps: 3, save_every: 1, keep_checkpoints: 3}",
     ]
-    run(*changes, *(f"model.{name}={value}" for name, value in VERSION_1_SETTINGS.items()), name="whole")
+    with monkeypatch.context() as then:
+        then.setattr("divid.training.job.CONVERSION", 1)
+        run(*changes, name="whole")
     record = json.loads((tmp_path / "whole/run.json").read_text())
-    assert record["conversion"] == 2
-    identity = {key: value for key, value in record["identity"].items() if key[6:] not in VERSION_1_SETTINGS}
+    assert not divid.load(tmp_path / "whole").model.config.contextual_keyframes
     shutil.copytree(tmp_path / "whole/checkpoint-1", tmp_path / "out/checkpoint-1")
-    (tmp_path / "out/run.json").write_text(json.dumps({"version": 1, "identity": identity}))
+    (tmp_path / "out/run.json").write_text(json.dumps({"version": 1, "identity": record["identity"]}))
     for _ in range(2):
         run(*changes)
         runs.assert_same_weights(tmp_path / "out", tmp_path / "whole", atol=1e-6)
@@ -52,7 +52,7 @@ def test_a_run_of_the_first_release_resumes_on_its_own_conversion(run, tmp_path,
         (tmp_path / "out/run.json").write_text(json.dumps(record))
         shutil.rmtree(tmp_path / "out/checkpoint-3")
     run(*changes, "train.steps=1", name="new")
-    assert divid.load(tmp_path / "new").model.config.contextual_keyframes
+    assert divid.load(tmp_path / "new").model.config.joint_keyframes
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
