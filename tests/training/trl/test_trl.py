@@ -80,9 +80,13 @@ def count_frames(model):
 
 
 def count_tokens(model):
-    """A list that gets, for each call with gradients, the tokens that the decoder runs."""
+    """A list that gets, for each call with gradients, the tokens that the decoder runs, apart from keyframes."""
     seen = []
-    hook = lambda module, inputs: seen.append(len(inputs[0].tokens)) if torch.is_grad_enabled() else None  # noqa: E731
+
+    def hook(module, inputs):
+        if torch.is_grad_enabled() and inputs[1].kv_wanted is None:
+            seen.append(len(inputs[0].tokens))
+
     model.model.register_forward_pre_hook(hook)
     return seen
 
