@@ -23,7 +23,7 @@ MODELS = {"1.5B": {}, "256M, lazy": None, "1.5B, Full": {"framework": "full"}, "
 QUESTIONS = ["What happens in this video?", "Who comes in after the dog?", "What does the sign say?", "Why?"]
 
 
-def default_model(small):
+def default_model(processor, small):
     """The shape of SmolVLM2-256M, with the settings that its conversion gets."""
     text = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49280}
     tower = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -34,21 +34,22 @@ def default_model(small):
         connector="linear",
         pixel_shuffle=4,
         frame_token_id=3,
+        **processor.prompt_settings(),
         **conversion_settings({}) | ({"num_frames": 3, "num_keyframes": 2, "shortlist": 2} if small else {}),
     )
 
 
 def load(name, setting, small):
+    processor = DividProcessor(tiny.tokenizer(), prompts={"timestamp": "{time:.1f}s"})
     if MODELS[name] is None:
-        config = default_model(small)
+        config = default_model(processor, small)
     else:
         depths = (2, 0) if small else (LAYERS, TOWER_LAYERS)
         tower = {"vision_config": tiny.vision_config(image_size=32)} if small else {}
         config = config_of(setting, *depths, frame_token_id=3, **tower, **MODELS[name])
-    processor = DividProcessor(tiny.tokenizer(), prompts={"timestamp": "{time:.1f}s"}).match(config)
     model = build(config, setting)
     model.generation_config = GenerationConfig(eos_token_id=2, pad_token_id=0)
-    return VideoModel(model, processor)
+    return VideoModel(model, processor.match(config))
 
 
 def logits_of(ask):
