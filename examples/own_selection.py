@@ -2,8 +2,7 @@
 
 import torch.nn.functional as F
 
-from divid.model.layer import Selection
-from divid.model.variants import register_selection
+from divid.model.variants import Selection, register_selection
 
 
 @register_selection("smoothed")

@@ -8,7 +8,7 @@ from divid.hub.revisions import revision_of
 from divid.model.loading import DEFAULT_MODEL
 from tests.model.test_conversion import make_smolvlm, saved
 
-COMMIT = "9cda5c165b28c68a52e9bb542d2b89f0f6963709"
+COMMIT = "4cde9d208e19519c36917aa170fffc7e381aa0ad"
 
 
 @pytest.fixture

@@ -113,7 +113,7 @@ def test_an_adapter_with_only_pefts_files_opens_with_a_warning(base, tmp_path):
         (lambda _, at: edit(at / "adapter_config.json", r=4), "does not fit its base.*size mismatch"),
         (lambda _, at: edit(at / "adapter_config.json", target_modules=["up_proj"]), "it lacks model.layers"),
         (lambda _, at: edit(at / "adapter_config.json", target_modules=r"model.*q_proj"), "the base has no"),
-        (lambda _, at: edit(at / "divid_adapter.json", format_version=2), "needs a newer Divid"),
+        (lambda _, at: edit(at / "divid_adapter.json", format_version=99), "needs a newer Divid"),
         (lambda _, at: (at / "adapter_model.safetensors").write_bytes(b"\0" * 99), "weights are damaged"),
         (lambda _, at: (at / "adapter_model.safetensors").unlink(), "loads no pickle"),
         (lambda _, at: tiny.build()[0].save_pretrained(at), "both a model and an adapter"),

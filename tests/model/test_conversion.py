@@ -137,7 +137,7 @@ def test_with_projected_keyframes_smolvlm_converts_whole_with_a_low_gate(tmp_pat
 def test_a_converted_vlm_has_every_saving_that_goes_with_the_settings_given(tmp_path, make):
     saved(make()[0], tmp_path / "vlm")
     save_pretrained(*from_vlm(tmp_path / "vlm"), tmp_path / "divid")
-    assert json.loads((tmp_path / "divid/config.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "divid/config.json").read_text())["format_version"] == 4
     for settings, expected in (
         ({}, (True, 4, 4)),
         ({"num_keyframes": 9}, (True, 9, 9)),

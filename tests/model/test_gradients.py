@@ -51,8 +51,9 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant, settings):
         calls = []
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
         model.train()(**tiny.training_batch(processor, *conversations())).loss.backward()
-        passes = 2 if settings == tiny.LAZY else 1  # The keyframes have one of their own, and scouting has no gradient.
-        assert len(calls) == passes * (1 + checkpointing) + passes - 1
+        passes = 1 + (settings == tiny.LAZY) + 3 * (settings == tiny.JOINT)  # Each shortlist has one.
+        votes = "shortlist" in settings  # That pass has no gradient.
+        assert len(calls) == passes * (1 + checkpointing) + votes
         runs.append({name: weight.grad for name, weight in model.named_parameters()})
     torch.testing.assert_close(*runs)
 

@@ -258,7 +258,7 @@ def test_videos_of_one_message_keep_their_aspect_in_the_first_ones_grid_and_play
     inputs = convert("qwen2_5_vl")[1].apply_chat_template([{"role": "user", "content": parts}], tokenize=True)
     lit = inputs["pixel_values"][-1, 0, :, : 16 * 28].view(3, 16, 28).any(0)
     assert (lit.any(1).sum(), lit.any(0).sum()) == (16, 9)  # It was 28 by 16, and stands between black bars.
-    assert inputs["frame_layout"].tolist() == [[4, 7, tick] for tick in (0, 4, 5, 9)]
+    assert inputs["frame_layout"].tolist() == [[4, 7, tick] for tick in (0, 4, 0, 4)]
 
 
 @families

@@ -118,7 +118,7 @@ def test_tomes_int8_tower_is_near_its_float_one_and_has_features_of_its_own():
     model, processor = tiny.build(**TOME)
     pixels = processor("Who?", tiny.clip(frames=9))["pixel_values"]
     others = [tiny.build(**TOME | change)[0] for change in ({"budget": 0.25}, {"framework": "aim"})]
-    assert len({_hash(one.tower) for one in (model, *others)}) == 3
+    assert len({_hash(one.tower, on_cpu=True) for one in (model, *others)}) == 3
     exact, model.tower.int8 = model.tower(pixels), True
     errors = (copy.deepcopy(model).tower(pixels) - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
     assert 1e-4 < errors.median() < 0.05  # In some frames rounding tips a near tie, and other tokens merge.

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from divid.model import Evidence
-from divid.model.layer import Selection
-from divid.model.variants import register_selection
+from divid.model.variants import Selection, register_selection
 from tests import tiny
 from tests.model import promises
 
