@@ -21,6 +21,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "search": search.search,
     "init": train.init,
     "train": train.train,
+    "distill": train.distill,
     "eval": evaluate.evaluate,
     "score": evaluate.score,
     "compare": evaluate.compare,

@@ -1,5 +1,6 @@
-"""`divid train` and `divid init`."""
+"""`divid train`, `divid distill` and `divid init`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -43,9 +44,31 @@ def train(
         print("\n".join(lines))
 
 
+def distill(
+    out: Annotated[Path, typer.Argument(help="The folder for the run and its model.")],
+    overrides: Overrides = None,
+    vlm: Annotated[str | None, typer.Option(help="The VLM to convert and teach; by default the recipe's.")] = None,
+    videos: Annotated[Path | None, typer.Option(help="A folder of videos. They need no labels.")] = None,
+    pictures: Annotated[Path | None, typer.Option(help="A folder of pictures to insert into the videos.")] = None,
+    recipe: Annotated[str, typer.Option(help="A file, or one of Divid's own: default, smolvlm2.")] = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Teach a converted VLM to answer as its source does, or resume that. Works under torchrun and deepspeed."""
+    from divid.training.distill.report import as_text
+    from divid.training.distill.run import distill
+
+    given = {"output": out, "vlm": vlm, "data.videos": videos, "data.pictures": pictures}
+    options = [
+        f"{key}={json.dumps(str(value), ensure_ascii=False)}" for key, value in given.items() if value is not None
+    ]
+    report = distill(recipe, [*options, *(overrides or ())])
+    if is_first_rank():
+        print(to_json(report) if as_json else as_text(report))
+
+
 def init(
     out: Annotated[Path, typer.Argument(help="A new folder for the model.")],
-    vlm: Annotated[str | None, typer.Option(help="A SmolVLM2 or LLaVA-OneVision folder or hub id.")] = None,
+    vlm: Annotated[str | None, typer.Option(help="A SmolVLM2, LLaVA-OneVision or Qwen-VL folder or hub id.")] = None,
     llm: Annotated[str | None, typer.Option(help="A Qwen2, Qwen2.5, Qwen3, Llama or Qwen2-VL one.")] = None,
     vision: Annotated[str | None, typer.Option(help="A SigLIP, CLIP or BLIP-2 (EVA-CLIP ViT-g/14) one.")] = None,
     seed: Annotated[int, typer.Option(help="For the weights that start at random.")] = 0,

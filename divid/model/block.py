@@ -17,6 +17,7 @@ from divid.model.context import Angles, ForwardContext, Rotary
 from divid.model.fused_modules import add_mlp, forget_joins, join, norm, products
 from divid.model.kv_cache import KeyValues
 from divid.model.packing import Plan
+from divid.ops.layout import Layout
 from divid.ops.operators import dual_attention, frame_scores
 
 
@@ -29,6 +30,7 @@ class PackedLayer(GradientCheckpointingLayer):
         self.input_layernorm, self.self_attn = block.input_layernorm, block.self_attn
         self.post_attention_layernorm, self.mlp = block.post_attention_layernorm, block.mlp
         self.index, self.is_last = index, index == config.text_config.num_hidden_layers - 1
+        self.votes_by_head = config.distilled
         self.hidden_size, self.head_dim = config.text_config.hidden_size, head_dim(config.text_config)
 
     def forward(
@@ -70,7 +72,8 @@ class PackedLayer(GradientCheckpointingLayer):
         if plan.layout is None:
             return attended
         if plan.votes_only:
-            context.votes[self.index] = frame_scores(text_q, k, plan.frame_of_row, plan.layout)
+            scores = frame_scores_by_head if self.votes_by_head else frame_scores
+            context.votes[self.index] = scores(text_q, k, plan.frame_of_row, plan.layout)
             text = temporal_attention(text_q, k, v, context)
         else:
             text = self.attend_text(x[plan.videos.tokens :], text_q, k, v, frames, rotary, context)
@@ -147,6 +150,26 @@ def temporal_attention(
 ) -> Tensor:
     """Attention to lead, video and text. `keys` is only there to fill the layout's key ranges."""
     return dual_attention(q, k, v, *(keys or (k[:0], v[:0])), one_branch(q, spatial=False), context.layout)
+
+
+def frame_scores_by_head(q: Tensor, k: Tensor, frame_of_row: Tensor, layout: Layout) -> Tensor:
+    """[segments, heads, most frames]: `frame_scores` before its mean over heads. Unlike that, it has a gradient."""
+    segments, scores = layout.segments, []
+    most = max(len(segment.frames) for segment in segments)
+    with torch.autocast(q.device.type, enabled=False):
+        for s, own in zip(segments, q.split([s.queries for s in segments]), strict=True):
+            if not s.voters:
+                scores.append(q.new_zeros(q.shape[1], most, dtype=torch.float32))
+                continue
+            text = slice(s.text.start, s.text.stop - s.queries + s.voters)
+            keys = torch.cat([k[s.video.start : s.video.stop], k[s.lead.start : s.lead.stop], k[text]]).float()
+            grouped = own[: s.voters].float().unflatten(1, (k.shape[1], -1)) * q.shape[2] ** -0.5
+            logits = torch.einsum("qhgd,khd->hgqk", grouped, keys).flatten(0, 1)
+            future = logits.new_full((s.voters, len(keys)), -torch.inf).triu(len(keys) - s.voters + 1)
+            weights = (logits + future).softmax(2)[..., : len(s.video)].mean(1)
+            owners = frame_of_row[s.video.start : s.video.stop, None] - s.frames.start
+            scores.append(weights @ (owners == torch.arange(most, device=q.device)).float())
+    return torch.stack(scores)
 
 
 def one_branch(q: Tensor, *, spatial: bool) -> Tensor:

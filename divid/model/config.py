@@ -28,6 +28,8 @@ class DividConfig(PreTrainedConfig):
         keyframe_grid: The side of a keyframe's grid of tokens.
         contextual_keyframes: Whether a keyframe's K and V come from its own pass through the LLM, and not a projector.
         joint_keyframes: Whether the shortlist makes that pass together, as the source model's prompt for those frames.
+        distilled: Whether the model has what `divid distill` trains beside the routers: a correction of the coarse
+            tokens, and a learned vote. Conversion sets it where Divid ships trained weights for the source.
         shortlist: How many frames a question may see in full, at least k; the rest are seen coarsely. 0 is every frame.
         coarse_size: The side, in pixels, of a frame that is seen coarsely; 0 is about half the tower's own.
         int8_tower: Whether a tower that is not learning multiplies in int8 on a CPU.
@@ -95,6 +97,7 @@ class DividConfig(PreTrainedConfig):
     budget: float | None = None
     prune_layers: list[int] | None = None
     joint_keyframes: bool = False
+    distilled: bool = False
     frame_end_ids: list[int] | None = None
     frame_count_ids: list[list[int]] | None = None
 
@@ -120,7 +123,7 @@ class DividConfig(PreTrainedConfig):
             _check_integer(name, getattr(self, name), 1)
         for name in ("branch_lora", "shortlist", "coarse_size", "keyframe_memory_mb"):
             _check_integer(name, getattr(self, name), 0)
-        for name in ("contextual_keyframes", "joint_keyframes", "int8_tower"):
+        for name in ("contextual_keyframes", "joint_keyframes", "distilled", "int8_tower"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} is {getattr(self, name)!r}; it must be true or false")
         check_choice("pooling", self.pooling, ("average", "bilinear"))

@@ -15,6 +15,7 @@ from divid.model.backbones.language import check_language_model
 from divid.model.backbones.parts import HALF_MEAN, Parts
 from divid.model.backbones.qwen_vl import plain_language_model
 from divid.model.config import SETTING_NAMES, DividConfig
+from divid.model.distilled import add_distilled_weights
 from divid.model.methods import Divid
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
@@ -26,7 +27,9 @@ Converted = tuple[DividForConditionalGeneration, DividProcessor]
 
 LOADING_OPTIONS = ("device_map", "max_memory", "offload_folder", "attn_implementation", "quantization_config")
 """The arguments of transformers' `from_pretrained` that may stand among a model's settings."""
-OWN_WEIGHTS = re.compile(r"model\.layers\.\d+\.(keyframe_projector|router|temporal|spatial|selection)\.")
+OWN_WEIGHTS = re.compile(
+    r"(model\.layers\.\d+\.(keyframe_projector|router|temporal|spatial|selection)|model\.correction|vote)\."
+)
 _TOWER_OF = {"siglip": "siglip_vision_model", "clip": "clip_vision_model", "blip-2": "blip_2_vision_model"}
 
 
@@ -38,22 +41,27 @@ def from_vlm(name: StrPath, *, dtype: torch.dtype | str = "auto", **settings: An
         dtype: By default the checkpoint's.
         settings: Any of `DividConfig`'s.
     """
-    return assemble(take_vlm(name, dtype, settings), name, settings)
+    parts = take_vlm(name, dtype, settings)
+    parts.config = conversion_settings(settings, parts.lazy_tower) | parts.config
+    add_distilled_weights(parts)
+    return assemble(parts, name, settings)
 
 
 def take_vlm(name: StrPath, dtype: torch.dtype | str, given: dict[str, Any]) -> Parts:
     kind = model_type(name)
     if kind not in VLMS:
         raise ValueError(f"{name}: a {kind!r} model cannot be converted whole; these can: {vlm_names()}")
-    parts = Parts(given=given, config=conversion_settings(given) | HALF_MEAN)
+    parts = Parts(given=given, config=dict(HALF_MEAN))
     VLMS[kind].take(parts, name, dtype)
     parts.take_normalisation(name)
     return parts
 
 
-def conversion_settings(given: dict[str, Any]) -> dict[str, Any]:
+def conversion_settings(given: dict[str, Any], lazy_tower: dict[str, Any] | None = None) -> dict[str, Any]:
     """What makes a VLM answer as it did, only faster. Table 5's baselines stay exact unless told otherwise."""
-    return fitted(method_class(given.get("framework", "divid")).conversion_settings(given), given)
+    usual = method_class(given.get("framework", "divid")).conversion_settings(given)
+    settings = fitted(usual, given)
+    return fitted(usual | (lazy_tower or {}), given) if (settings | given).get("joint_keyframes") else settings
 
 
 def fitted(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -70,6 +78,8 @@ def fitted(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     both = settings | given
     if not (both.get("contextual_keyframes") and both.get("shortlist")):
         settings.pop("joint_keyframes", None)
+    if not (settings | given).get("joint_keyframes"):
+        settings.pop("distilled", None)
     return settings
 
 

@@ -5,6 +5,7 @@ from math import isqrt
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from divid.model.backbones.language import backbone_module
@@ -14,12 +15,36 @@ from divid.model.context import Angles, ForwardContext, Rotary
 from divid.model.geometry import Geometry
 from divid.model.packing import Plan
 
+_CORRECTION_RANK = 96
+
 
 class Embeddings(NamedTuple):
     """The decoder's input."""
 
     tokens: Tensor
     deeper: tuple[Tensor, ...] = ()  # what the backbone adds to the frames' tokens after each of its first layers
+
+
+class CoarseCorrection(nn.Module):
+    """Adapts the temporal branch's tokens to a language model that has only seen frames in full. It starts as nothing.
+
+    All that it adds is in units of each token's own size.
+    """
+
+    def __init__(self, config: DividConfig) -> None:
+        super().__init__()
+        hidden, layers = config.text_config.hidden_size, config.text_config.num_hidden_layers
+        self.down, self.up = nn.Linear(hidden, _CORRECTION_RANK), nn.Linear(_CORRECTION_RANK, hidden, bias=False)
+        self.by_place = nn.Parameter(torch.zeros(config.temporal_grid**2, hidden))
+        self.by_layer = nn.Parameter(torch.zeros(layers - 1, hidden))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """[frames, tokens, hidden] corrected, and beside that what is added after each layer but the last."""
+        first = frames[..., : self.up.out_features]
+        size = first.float().square().mean(2, keepdim=True).add(1e-12).sqrt().to(first.dtype)
+        change = self.up(F.gelu(self.down(first / size))) + self.by_place
+        added = size * torch.cat([change, self.by_layer.flatten().expand(*first.shape[:2], -1)], dim=2)
+        return added + F.pad(frames, (0, added.shape[2] - frames.shape[2]))
 
 
 class Decoder(nn.Module):
@@ -32,6 +57,7 @@ class Decoder(nn.Module):
         text, self.geometry = config.text_config, geometry
         self.embed_tokens = nn.Embedding(text.vocab_size, text.hidden_size, text.pad_token_id)
         self.video_end = nn.Embedding(1, text.hidden_size) if config.video_end_row else None
+        self.correction = CoarseCorrection(config) if config.distilled else None
         self.layers: Any = nn.ModuleList(layers)
         self.norm = backbone_module(text, "RMSNorm", text.hidden_size, eps=text.rms_norm_eps)
         self.rotary_emb = backbone_module(text, "RotaryEmbedding", text)
@@ -43,9 +69,12 @@ class Decoder(nn.Module):
             hidden.requires_grad_()
         if not (videos.tokens or self.training):
             return Embeddings(hidden)
-        table = [self.geometry.pool(features, isqrt(videos.frame_tokens.per_frame), videos.framings).flatten(0, 1)]
+        pooled = self.geometry.pool(features, isqrt(videos.frame_tokens.per_frame), videos.framings)
+        if self.correction is not None and videos.coarse:
+            pooled = self.correction(pooled.to(hidden))
+        table = [pooled.flatten(0, 1)]
         if self.video_end is not None:
-            table.append(self.video_end(plan.tokens.new_zeros(1)))
+            table.append(F.pad(self.video_end(plan.tokens.new_zeros(1)), (0, pooled.shape[2] - hidden.shape[1])))
         if videos.frame_tokens.slow_frames and in_full is not None:
             table.append(in_full.flatten(0, 1))
         tokens = torch.cat([part.to(hidden) for part in table]).index_select(0, videos.frame_sources.to(hidden.device))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from divid.model.batch import Sequence
+from divid.model.shortlist import Floats
 from divid.model.tower import Tower
 from divid.progress import progress
 
@@ -78,6 +79,7 @@ class Frames:
         contextual: Their K and V in each layer, where those come from a pass through the language model.
         joint: The K and V in each layer of the latest shortlists that went through it together.
         projected: Their K and V by layer, where those come from the layer's projector.
+        differences: By video, how badly each frame stands for each other one.
         preferred: If set, shortlists are made of these frames, provided that there are enough.
     """
 
@@ -93,6 +95,7 @@ class Frames:
         self.full, self.contextual = FrameCache(len(features)), FrameCache(len(features))
         self.joint: dict[tuple[int, ...], list[Tensor]] = {}
         self.projected: dict[int, FrameCache] = {}
+        self.differences: dict[range, Floats] = {}
         self.preferred: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
@@ -116,10 +119,10 @@ class FrameEncoder:
         config, tower = self._config, self._tower
         source = tower_features if pixel_values is None else pixel_values
         if source is None or not len(source):
-            return sequences, Frames(self._connect(tower.no_features()))
+            return sequences, Frames(self.connect(tower.no_features()))
         per_video = config.shortlist or config.contextual_keyframes or config.change_threshold
         if not (per_video or any(sequence.framing.grid for sequence in sequences)):
-            return sequences, Frames(self._connect(source if pixel_values is None else tower(source)))
+            return sequences, Frames(self.connect(source if pixel_values is None else tower(source)))
 
         # Each video gets frames of its own, since a keyframe's context is its video's lead.
         videos, sources, features, seen = dict[object, Sequence](), list[Tensor](), [], dict[range, Tensor]()
@@ -145,7 +148,7 @@ class FrameEncoder:
             repeats = (features[1:] == features[:-1]).flatten(1).all(1).tolist()
             for frame in (frame for video in videos for frame in video.frames[1:] if repeats[frame - 1]):
                 same_as[frame] = same_as[frame - 1]
-        return Frames(self._connect(features), videos, source if config.shortlist else None, same_as)
+        return Frames(self.connect(features), videos, source if config.shortlist else None, same_as)
 
     def in_full(self, frames: Frames, wanted: Iterable[int]) -> Tensor:
         """[all frames, patches, hidden], in which those `wanted` are there in full."""
@@ -156,9 +159,9 @@ class FrameEncoder:
 
         def compute(chunk: list[int]) -> list[Tensor]:
             if source.ndim == 3:
-                return [self._connect(source[chunk])]
+                return [self.connect(source[chunk])]
             runs = [tower(source[list(run)], tower.size, grid) for grid, run in groupby(chunk, grids.__getitem__)]
-            return [self._connect(runs[0] if len(runs) == 1 else torch.cat(runs))]
+            return [self.connect(runs[0] if len(runs) == 1 else torch.cat(runs))]
 
         if missing := cache.missing(frames.same_as[frame] for frame in wanted):
             count = tower.chunk(tower.size)
@@ -167,7 +170,7 @@ class FrameEncoder:
             cache.put(repeats, [cache.tables[0][[frames.same_as[frame] for frame in repeats]]])
         return cache.tables[0] if cache.tables else frames.features[:0]
 
-    def _connect(self, tower_features: Tensor) -> Tensor:
+    def connect(self, tower_features: Tensor) -> Tensor:
         device = next(self._connector.parameters()).device
         offloaded = hasattr(self._connector, "_hf_hook")  # Then accelerate moves the input.
         return self._connector(tower_features.to(None if offloaded else device, self._dtype, non_blocking=True))

@@ -30,6 +30,7 @@ _DIVID_SETTINGS = (
     "branch_lora",
     "contextual_keyframes",
     "joint_keyframes",
+    "distilled",
     "shortlist",
 )
 _METHOD_SETTINGS = (*_DIVID_SETTINGS, "budget", "prune_layers")
@@ -114,10 +115,12 @@ class Divid(Method):
             raise ValueError(
                 f"joint_keyframes needs contextual_keyframes, and a shortlist of 1 to {LONGEST_JOINT_SHORTLIST}"
             )
+        if config.distilled and not config.joint_keyframes:
+            raise ValueError("distilled needs joint_keyframes")
 
     @classmethod
     def conversion_settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        gate = {"spatial_gate": 0.5} if given.get("contextual_keyframes", True) else {}
+        gate = {"spatial_gate": 0.8} if given.get("contextual_keyframes", True) else {}
         # Untrained attention favours frames by their place alone, hence the debiased selection.
         own = {"selection": "debiased", "contextual_keyframes": True, "joint_keyframes": True, "shortlist": 4}
         return super().conversion_settings(given) | own | gate
@@ -150,7 +153,7 @@ class Divid(Method):
         # With a shortlist, the neutral question is asked in the pass that votes.
         neutral = neutral_question(config) if self.selection.needs_neutral_question and not self.votes else ()
         return PackingRules(
-            config=config, frame_tokens=self.frame_tokens(), top_k=config.num_keyframes, neutral=neutral
+            config=config, frame_tokens=self.frame_tokens(), top_k=config.num_keyframes, neutral=neutral, coarse=True
         )
 
     def make_layer(self, index: int) -> PackedLayer:

@@ -11,7 +11,7 @@ import torch
 
 from divid.data.prompts import Prompts
 from divid.hub.checkpoints import model_type
-from divid.model.conversion import Converted, assemble, conversion_settings, fitted, take_vlm
+from divid.model.conversion import Converted, assemble, fitted, take_vlm
 from divid.model.registry import VLMS
 from divid.storage.files import StrPath
 
@@ -33,10 +33,7 @@ def from_vlm_as(conversion: int, name: StrPath, dtype: torch.dtype | str, given:
     """`from_vlm` as it was at `conversion` 1 or 2."""
     given = NO_SAVINGS | given if conversion == 1 else given
     parts = take_vlm(name, dtype, given)
-    for setting in conversion_settings(given):
-        if setting != "num_frames":
-            del parts.config[setting]
-    parts.config |= _earlier_settings(given)
+    parts.config = {"num_frames": 32} | _earlier_settings(given) | parts.config
     parts.processor |= _EARLIER_PROMPTS.get(model_type(name), {})
     if parts.processor.get("video_intro"):  # Qwen-VL's came once, before all videos.
         parts.processor["video_prefix"] = parts.processor.pop("video_intro")

@@ -14,7 +14,7 @@ from divid.model.baselines.fusion import LowRankUp, ScalarRouter
 from divid.model.batch import Batch, Sequence
 from divid.model.config import DividConfig
 from divid.model.context import Evidence
-from divid.model.decoder import Decoder
+from divid.model.decoder import CoarseCorrection, Decoder
 from divid.model.frames import FrameEncoder
 from divid.model.fused_modules import norm
 from divid.model.generation.graphs import Graphs
@@ -24,6 +24,7 @@ from divid.model.layer import KeyframeProjector, SoftRouter
 from divid.model.prefill import encode_video, run_passes
 from divid.model.registry import method_of
 from divid.model.saving import DividSavingMixin
+from divid.model.shortlist import LearnedVote
 
 # Wrappers such as PEFT pass these along as None or False.
 _UNSUPPORTED = ("inputs_embeds", "position_ids", "output_attentions", "output_hidden_states")
@@ -48,6 +49,7 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         self.tower, self.connector = method.make_vision()
         self.model = Decoder(config, self.tower.geometry, map(method.make_layer, range(text.num_hidden_layers)))
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.vote = LearnedVote(text.num_hidden_layers, text.num_attention_heads) if config.distilled else None
         self.graphs = Graphs()
         self._no_split_modules = sorted({type(layer).__name__ for layer in self.model.layers})
         self._built_with = config.settings()
@@ -71,8 +73,11 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         super()._init_weights(module)
         if isinstance(module, KeyframeProjector):
             init.eye_(module.weight)
-        if isinstance(module, SoftRouter | LowRankUp):
+        if isinstance(module, SoftRouter | LowRankUp | LearnedVote):
             init.zeros_(module.weight)
+        if isinstance(module, CoarseCorrection):
+            for weight in (module.up.weight, module.by_place, module.by_layer):
+                init.zeros_(weight)
         if isinstance(module, SoftRouter | ScalarRouter):
             odds = self.config.spatial_gate / (1 - self.config.spatial_gate)
             init.copy_(module.bias, torch.tensor([0.0, math.log(odds)]).repeat(len(module.bias) // 2))

@@ -34,6 +34,7 @@ class PackingRules:
     frame_tokens: FrameTokens
     top_k: int = 0  # keyframes a turn
     neutral: abc.Sequence[int] = ()  # a question to put to each new video, for others to be compared with
+    coarse: bool = False  # whether the frames are those of the temporal branch
     votes_only: bool = False  # whether the text attends to the temporal branch alone, for its frame scores
 
 
@@ -58,6 +59,7 @@ class VideoPlan:
     framings: dict[range, Framing]
     frame_places: Tensor  # the packed tokens that come from frames
     frame_sources: Tensor  # their places in the table of `FrameTokens.sources`
+    coarse: bool
     stills: bool  # whether the frames lie in leads, where every question sees them whole
     are_read: bool  # whether anyone reads their output from the last layer
 
@@ -194,6 +196,7 @@ class _Videos:
             framings=self._framings,
             frame_places=to_device(self._frame_places, device),
             frame_sources=to_device(self._frame_sources, device),
+            coarse=self._rules.coarse,
             stills=any(not prefix.video for prefix in self.prefixes),
             are_read=are_read,
         )

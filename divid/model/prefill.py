@@ -4,9 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from divid.model.batch import Batch, Sequence, Text, turns_of
@@ -19,11 +17,17 @@ from divid.model.kv_cache import DividCache
 from divid.model.methods import neutral_question
 from divid.model.packing import pack
 from divid.model.running import evaluating
+from divid.model.shortlist import (
+    attended_frames,
+    covering_shortlist,
+    differences,
+    likely_frames,
+    spaced_shortlist,
+    vote_logits,
+)
 
 if TYPE_CHECKING:
     from divid.model.modeling import DividForConditionalGeneration as Model
-
-_STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
 
 
 @dataclass(frozen=True)
@@ -121,20 +125,43 @@ def vote(model: "Model", sequences: list[Sequence], frames: Frames, cache: Divid
     torch.clear_autocast_cache()  # It would hand the next pass weights that were cast with no gradient.
 
     neutral_scores = context.neutral_scores if kv is None else kv.neutral_scores
-    scores, neutral = (
-        torch.stack([layer.to(frames.device) for _, layer in sorted(by_layer.items())], 1).cpu().numpy()
+    return Votes([shortlist(model, frames, ballot) for ballot in ballots(context, neutral_scores)], neutral_scores)
+
+
+class Ballot(NamedTuple):
+    """One turn's attention on its video's frames, and the neutral question's: [layers, frames], or by head too."""
+
+    frames: range
+    attention: Tensor
+    neutral: Tensor
+
+
+def ballots(context: ForwardContext, neutral_scores: dict[int, Tensor]) -> list[Ballot]:
+    """Those of each sequence's last turn, from the pass of `run_voters`."""
+    attention, neutral = (
+        torch.stack([layer.to(context.plan.tokens.device) for _, layer in sorted(by_layer.items())], 1)
         for by_layer in (context.votes, neutral_scores)
     )
-    shortlists, count = [], model.config.shortlist
-    for turn in {
-        turn.sequence: turn for turn in context.selection.turns
-    }.values():  # Each one's last turn is the new one.
-        among = [at for at, frame in enumerate(turn.frames) if frame in frames.preferred]
-        among = among if len(among) >= count else list(range(len(turn.frames)))
-        own, other = scores[turn.segment], neutral[context.plan.sequences[turn.sequence].prefix.index]
-        chosen = shortlist(own[:, among], other[:, among], [frames.same_as[turn.frames[at]] for at in among], count)
-        shortlists.append([turn.frames[among[at]] for at in chosen])
-    return Votes(shortlists, neutral_scores)
+    turns = {turn.sequence: turn for turn in context.selection.turns}.values()
+    videos = [context.plan.sequences[turn.sequence].prefix.index for turn in turns]
+    return [
+        Ballot(turn.frames, attention[turn.segment, ..., : len(turn.frames)], neutral[video, ..., : len(turn.frames)])
+        for turn, video in zip(turns, videos, strict=True)
+    ]
+
+
+def shortlist(model: "Model", frames: Frames, ballot: Ballot) -> list[int]:
+    config, own = model.config, ballot.frames
+    if model.vote is None:
+        singled_out = attended_frames(*(scores.cpu().numpy() for scores in (ballot.attention, ballot.neutral)))
+    else:
+        singled_out = likely_frames(vote_logits(model.vote.weight.to(ballot.neutral.device), *ballot[1:]))
+    same_as = frames.same_as[own.start : own.stop]
+    if not config.joint_keyframes:
+        return [own[at] for at in spaced_shortlist(singled_out, same_as, config.shortlist)]
+    if own not in frames.differences:
+        frames.differences[own] = differences(frames.features[own.start : own.stop])
+    return [own[at] for at in covering_shortlist(singled_out, frames.differences[own], same_as, config.shortlist)]
 
 
 def run_voters(model: "Model", sequences: list[Sequence], frames: Frames, cache: DividCache | None) -> ForwardContext:
@@ -146,35 +173,6 @@ def run_voters(model: "Model", sequences: list[Sequence], frames: Frames, cache:
     if videos := context.selection.neutral_segments:
         context.neutral_scores.update({layer: scores[-videos:] for layer, scores in context.votes.items()})
     return context
-
-
-def shortlist(
-    votes: NDArray[np.float32], neutral: NDArray[np.float32], same_as: abc.Sequence[int], count: int
-) -> list[int]:
-    """At most `count` frames: those that the question singles out, then others as far as can be from all chosen.
-
-    Attention favours frames by their place, so only what a question adds to a neutral one's counts. A question about
-    the whole video adds little to any one frame, and its shortlist spreads out.
-
-    Args:
-        votes: [layers, frames]: the question's attention on each frame.
-        neutral: The same for the neutral question.
-        same_as: Frames with the same value look the same, so a second of them is taken only for want of others.
-    """
-    frames, total = np.arange(len(same_as)), neutral.sum(0).mean()
-    excess = (votes - neutral).sum(0) / total
-    excess -= np.median(excess)
-    chosen, looks = list[int](), np.asarray(same_as)
-    while len(chosen) < min(count, len(frames)):
-        unseen = ~np.isin(looks, looks[chosen])
-        free = frames[unseen if unseen.any() else ~np.isin(frames, chosen)]
-        if excess[free].max() > _STANDS_OUT:
-            chosen.append(int(free[excess[free].argmax()]))
-        else:
-            # The video's ends count as mirrors, so that the choice falls in the middle of a stretch.
-            distances = [2 * free + 1, 2 * (len(frames) - free) - 1, *(abs(free - frame) for frame in chosen)]
-            chosen.append(int(free[np.min(distances, axis=0).argmax()]))
-    return sorted(chosen)
 
 
 def prefill(
@@ -217,7 +215,12 @@ def encode_stills(
     """One sequence for each frame, which stands in the lead `tokens`. Text attends to it as in a plain VLM."""
     still = Sequence.of(tokens, lead_tokens=len(tokens), framing=framing)
     stills = [replace(still, frames=range(frame, frame + 1)) for frame in range(len(frames))]
-    plan = pack(replace(model.method.packing_rules(), frame_tokens=frame_tokens), stills, frames, cache := DividCache())
+    plan = pack(
+        replace(model.method.packing_rules(), frame_tokens=frame_tokens, coarse=False),
+        stills,
+        frames,
+        cache := DividCache(),
+    )
     context = ForwardContext(plan=plan, keyframes=Keyframes(tables=model.model.no_keyframes()))
     model.model(model.model.embed(plan, frames.features), context)
     context.commit(cache, len(tokens))

@@ -69,6 +69,9 @@ class SafeTokenizer:
                     run += piece
         return tokens + self._plain(run)
 
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
     def markup(self, text: str) -> list[int]:
         """The same for markup alone, remembered: timestamps recur in every sample."""
         if (tokens := self._markup.get(text)) is None:

@@ -118,7 +118,10 @@ class Debiased(Selection):
         if context.selection.neutral_segments:
             context.neutral_scores[self.layer] = scores[asked:]
         if scores.shape[1]:
-            neutral = context.neutral_scores[self.layer][context.selection.video_of_segment[:asked], : scores.shape[1]]
+            neutral = context.neutral_scores[self.layer]
+            neutral = (neutral.mean(1) if neutral.ndim == 3 else neutral)[
+                context.selection.video_of_segment[:asked], : scores.shape[1]
+            ]
             ratios = torch.ones_like(scores)
             ratios[:asked] = scores[:asked] / neutral.clamp(min=torch.finfo(scores.dtype).tiny)
             # The neutral question itself favours no frame. It gets evenly spaced ones, not the first k.

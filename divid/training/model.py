@@ -28,7 +28,7 @@ _PARTS = {
     "tower": re.compile(r"tower"),
     "connector": re.compile(r"connector"),
     "projectors": re.compile(r"model\.layers\.\d+\.keyframe_projector"),
-    "routers": re.compile(r"model\.layers\.\d+\.(router|selection|temporal|spatial)"),
+    "routers": re.compile(r"model\.(layers\.\d+\.(router|selection|temporal|spatial)|correction)"),
 }
 _LORA_TARGETS = r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 

@@ -17,7 +17,7 @@ SHORT = {"max_new_tokens": 4}
 @pytest.fixture
 def every_frame_stands_out(monkeypatch):
     """A random model's attention is flat, and every question's shortlist would be the same."""
-    monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.shortlist._STANDS_OUT", 0)
 
 
 @pytest.mark.parametrize("settings", [{}, {"shortlist": 3}, tiny.LAZY, tiny.JOINT | {"int8_tower": True}], ids=str)

@@ -48,12 +48,12 @@ def test_gradient_checkpointing_changes_no_gradient(reentrant, settings):
         model, processor = tiny.build(**settings)
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-        calls = []
+        calls, contexts = [], []
+        model.model.register_forward_pre_hook(lambda _, args, contexts=contexts: contexts.append(args[1]))
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
         model.train()(**tiny.training_batch(processor, *conversations())).loss.backward()
-        passes = 1 + (settings == tiny.LAZY) + 3 * (settings == tiny.JOINT)  # Each shortlist has one.
-        votes = "shortlist" in settings  # That pass has no gradient.
-        assert len(calls) == passes * (1 + checkpointing) + votes
+        passes = sum(not context.plan.votes_only for context in contexts)  # The vote has no gradient.
+        assert len(calls) == passes * (1 + checkpointing) + ("shortlist" in settings)
         runs.append({name: weight.grad for name, weight in model.named_parameters()})
     torch.testing.assert_close(*runs)
 

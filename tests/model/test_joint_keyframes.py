@@ -37,7 +37,7 @@ def test_a_sequence_does_not_depend_on_its_batch(k):
 
 @torch.no_grad()
 def test_a_later_turn_votes_knowing_the_turns_before_it_with_a_cache_as_without(monkeypatch):
-    monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)  # A random model's attention is flat.
+    monkeypatch.setattr("divid.model.shortlist._STANDS_OUT", 0)  # A random model's attention is flat.
     model, processor = tiny.build(**tiny.JOINT, num_keyframes=3)
     video, shortlists = VideoModel(model, processor).open(clip := tiny.clip()), set()
     letters = {"max_new_tokens": 5, "suppress_tokens": [*range(6), *range(100, 262)]}

@@ -174,7 +174,7 @@ def test_text_may_follow_its_video_in_a_later_call():
 
 @pytest.mark.parametrize("settings", [{}, tiny.LAZY, tiny.JOINT], ids=str)
 def test_what_is_kept_in_inference_mode_can_be_added_to_outside_it(settings, monkeypatch):
-    monkeypatch.setattr("divid.model.prefill._STANDS_OUT", 0)
+    monkeypatch.setattr("divid.model.shortlist._STANDS_OUT", 0)
     model, processor = tiny.build(**settings)
     cache = model.encode_video(**processor("Who?", tiny.clip()))
     for mode, question in (

@@ -24,6 +24,7 @@ class Parts:
     unused: list[str] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)
     processor: dict[str, Any] = field(default_factory=dict)
+    lazy_tower: dict[str, Any] = field(default_factory=dict)  # what has measured best with joint keyframes, if anything
 
     def take(
         self, model_class: type[PreTrainedModel], name: StrPath, renames: dict[str, str], **options: Any

@@ -22,6 +22,11 @@ def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
     parts.config |= {"text_config": source.text_config, "vision_config": tower, "frame_token_id": source.image_token_id}
     parts.config |= {"connector": "linear", "pixel_shuffle": source.scale_factor}
     parts.config["keyframe_grid"] = tower.image_size // tower.patch_size // source.scale_factor
+    # 32 frames at three eighths of the side and 7 in full cost the tower what 32 at half and 4 in full do.
+    side = -(-3 * parts.config["keyframe_grid"] // 8)
+    parts.lazy_tower = {"shortlist": 7, "num_keyframes": 7}
+    if not {"coarse_size", "temporal_grid", "keyframe_grid"} & set(parts.given):
+        parts.lazy_tower |= {"temporal_grid": side, "coarse_size": side * tower.patch_size * source.scale_factor}
     parts.processor = {
         "frame_template": "\n{timestamp}<fake_token_around_image><global-img>{frame}<fake_token_around_image>",
         "video_intro": "You are provided the following series of {frames} frames from a {duration} [H:MM:SS] video.\n",

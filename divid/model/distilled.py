@@ -1,0 +1,56 @@
+"""The file of what `divid distill` has trained, and finding the one that ships with Divid for a source model."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from divid.model.backbones.parts import Parts
+from divid.model.config import DividConfig
+from divid.storage.disk_cache import digest
+from divid.storage.files import atomic_file
+from divid.storage.versions import check_version
+
+SHIPPED = Path(__file__).with_name("weights")
+TRAINED = re.compile(r"(model\.layers\.\d+\.router|model\.correction|vote)\.")
+
+_VERSION = 1
+_HEADER = "divid_distilled"
+# The weights fit only a model that has these settings as they were in training.
+_SETTINGS = ("framework", "joint_keyframes", "temporal_grid", "keyframe_grid", "coarse_size", "router", "fusion")
+
+
+def source_id(weights: Mapping[str, Tensor], dtype: torch.dtype) -> str:
+    """Names a source model by the first numbers of each of its weights, rounded to a half-precision `dtype`."""
+    own = {name: weight for name, weight in weights.items() if not TRAINED.match(name) and name != "lm_head.weight"}
+    return digest({name: weight.flatten()[:64].to(dtype).tolist() for name, weight in own.items()})
+
+
+def write_distilled(path: Path, weights: Mapping[str, Tensor], config: DividConfig, sources: list[str]) -> None:
+    """Write the trained ones among a model's `weights`. `sources` are its `source_id` in either half precision."""
+    header = {"version": _VERSION, "sources": sources, "settings": {name: getattr(config, name) for name in _SETTINGS}}
+    trained = {name: weight.detach().cpu().half() for name, weight in weights.items() if TRAINED.match(name)}
+    with atomic_file(path) as partial:
+        save_file(trained, partial, {_HEADER: json.dumps(header)})
+
+
+def add_distilled_weights(parts: Parts) -> None:
+    """Add the shipped weights that were trained for this very source under these settings, if there are any."""
+    settings = parts.config | dict(parts.given)
+    if not settings.get("joint_keyframes") or settings.get("distilled") is False or "spatial_gate" in parts.given:
+        return
+    loaded_as = parts.weights["model.embed_tokens.weight"].dtype
+    source = source_id(parts.weights, torch.float16 if loaded_as == torch.float16 else torch.bfloat16)
+    for path in sorted(SHIPPED.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()[_HEADER])
+        check_version(header["version"], _VERSION, "file of distilled weights")
+        fits = all(settings.get(name, getattr(DividConfig, name)) == own for name, own in header["settings"].items())
+        if fits and source in header["sources"]:
+            parts.weights |= load_file(path)
+            parts.config["distilled"] = True

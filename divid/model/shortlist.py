@@ -1,0 +1,100 @@
+"""Which frames a question sees in full: those that its attention singles out, then others that stand for the rest.
+
+Attention favours frames by their place, so only what a question adds to a neutral question's attention counts. A
+question about the whole video adds little to any one frame, and its shortlist spreads out.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+Floats = NDArray[np.float32]
+
+_STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
+_LIKELY = 0.06  # The probability, by a trained vote, from which a frame is worth a place.
+_TIME_WEIGHT = 1.0  # How much the whole video's length counts against the typical difference between two frames.
+
+
+class LearnedVote(nn.Module):
+    """How much each head's attention says of the frames that decide a question. `divid distill` trains it.
+
+    Its weights are a buffer, because no label's loss reaches them.
+    """
+
+    weight: Tensor
+
+    def __init__(self, layers: int, heads: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(layers, heads))
+
+
+def vote_logits(weight: Tensor, attention: Tensor, neutral: Tensor) -> Tensor:
+    """[frames + 1], from two attentions [layers, heads, frames]. The last class is that no frame stands out."""
+    gains = (attention + 1e-5).log() - (neutral + 1e-5).log()
+    logits = (weight.float()[..., None] * gains).sum((0, 1))
+    return torch.cat([logits - logits.mean(), logits.new_full((1,), len(logits)).log()])
+
+
+def likely_frames(logits: Tensor) -> list[int]:
+    """The frames that a trained vote singles out, best first."""
+    chances = logits.detach().softmax(0)[:-1].cpu().numpy()
+    return [
+        frame
+        for frame in np.argsort(-chances, kind="stable").tolist()
+        if chances[frame] > max(_LIKELY, 1.5 * chances.mean())
+    ]
+
+
+def attended_frames(attention: Floats, neutral: Floats) -> list[int]:
+    """The same with no training, from attentions [layers, frames]."""
+    excess = (attention - neutral).sum(0) / neutral.sum(0).mean()
+    excess -= np.median(excess)
+    return [frame for frame in np.argsort(-excess, kind="stable").tolist() if excess[frame] > _STANDS_OUT]
+
+
+def differences(features: Tensor) -> Floats:
+    """[frames, frames]: how badly one of a video's frames stands for another, by their looks and their times."""
+    looks = features.detach().flatten(1).float()
+    squares = torch.cdist(looks, looks, compute_mode="donot_use_mm_for_euclid_dist").square().cpu().numpy()
+    places = np.arange(len(looks), dtype=np.float32) / len(looks)
+    return squares / (squares.mean() or 1) + _TIME_WEIGHT * 6 * np.square(places - places[:, None])
+
+
+def covering_shortlist(singled_out: Sequence[int], costs: Floats, same_as: Sequence[int], count: int) -> list[int]:
+    """Up to half the places go to frames that are `singled_out`, and the rest to medoids of the video under `costs`."""
+    fixed = _distinct(singled_out, same_as)[: -(-count // 2)]
+    chosen, count = list(fixed), min(count, len(costs))
+
+    def best_beside(others: list[int]) -> int:
+        totals = np.minimum(costs, costs[others].min(0, initial=np.inf)).sum(1)
+        totals[others] = np.inf
+        return int(totals.argmin())
+
+    while len(chosen) < count:
+        chosen.append(best_beside(chosen))
+    for place in [*range(len(fixed), count)] * 3:  # The first choices were made without knowing the later ones.
+        chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
+    return sorted(chosen)
+
+
+def spaced_shortlist(singled_out: Sequence[int], same_as: Sequence[int], count: int) -> list[int]:
+    """For keyframes that pass alone: all that are `singled_out`, then others as far as can be from those chosen."""
+    frames, looks, chosen = np.arange(len(same_as)), np.asarray(same_as), list[int]()
+    while len(chosen) < min(count, len(frames)):
+        unseen = ~np.isin(looks, looks[chosen])  # A second frame that looks the same is taken only for want of others.
+        free = frames[unseen if unseen.any() else ~np.isin(frames, chosen)]
+        # The video's ends count as mirrors, so that the choice falls in the middle of a stretch.
+        distances = [2 * free + 1, 2 * (len(frames) - free) - 1, *(abs(free - frame) for frame in chosen)]
+        farthest = int(free[np.min(distances, axis=0).argmax()])
+        chosen.append(next((frame for frame in singled_out if frame in free), farthest))
+    return sorted(chosen)
+
+
+def _distinct(frames: Sequence[int], same_as: Sequence[int]) -> list[int]:
+    first = dict[int, int]()
+    for frame in frames:
+        first.setdefault(same_as[frame], frame)
+    return list(first.values())
