@@ -24,6 +24,9 @@ PYBIND11_MODULE(_C, extension) {
   divid::bindings::bind_kernel<divid::Cpu, divid::Int8QuantizeParams>(cpu, "int8_quantize");
   divid::bindings::bind_kernel<divid::Cpu, divid::Int8LinearParams>(cpu, "int8_linear");
   divid::bindings::bind_kernel<divid::Cpu, divid::Int8BlockParams>(cpu, "int8_block");
+  divid::bindings::bind_kernel<divid::Cpu, divid::Int8ProductsParams>(cpu, "int8_products");
+  divid::bindings::bind_kernel<divid::Cpu, divid::RouteParams>(cpu, "route");
+  divid::bindings::bind_kernel<divid::Cpu, divid::DecodeStepParams>(cpu, "decode_step");
 #ifdef DIVID_CUDA_ARCHITECTURES
   divid::bind_backend<divid::Cuda>(extension, "cuda");
   extension.attr("cuda_architectures") = DIVID_CUDA_ARCHITECTURES;

@@ -1,4 +1,5 @@
-// Binds the entry points of one back end. Structs arrive as tuples in the order of their fields, pointers as integers.
+// Binds the entry points of one back end. Structs arrive as tuples in the order of their fields, vectors as lists, and
+// pointers as integers.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -45,6 +46,12 @@ T unpack_fields(pybind11::handle source, std::index_sequence<kIndices...>) {
 }
 
 template <class T>
+constexpr bool kIsVector = false;
+
+template <class T>
+constexpr bool kIsVector<std::vector<T>> = true;
+
+template <class T>
 T unpack(pybind11::handle source) {
   if constexpr (std::is_pointer_v<T>) {
     return reinterpret_cast<T>(source.cast<uintptr_t>());
@@ -52,6 +59,12 @@ T unpack(pybind11::handle source) {
     return static_cast<T>(source.cast<int>());
   } else if constexpr (std::is_arithmetic_v<T>) {
     return source.cast<T>();
+  } else if constexpr (kIsVector<T>) {
+    T items;
+    for (const pybind11::handle item : source.cast<pybind11::list>()) {
+      items.push_back(unpack<typename T::value_type>(item));
+    }
+    return items;
   } else {
     return unpack_fields<T>(source, std::make_index_sequence<count_fields<T>(0)>{});
   }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace divid {
 
@@ -149,7 +150,7 @@ struct RotateParams {
   int64_t capacity;
 };
 
-// The int8 tower. All its tensors are contiguous float32.
+// The int8 kernels, which only the CPU has. All their tensors are contiguous float32.
 
 enum class Activation : int { kNone, kGelu, kGeluTanh, kQuickGelu };
 
@@ -190,6 +191,58 @@ struct Int8BlockParams {
   Int8Layer qkv, attention_out, fc1, fc2;
   Activation activation;
   float* out;
+};
+
+// out = silu(gate(x)) * layer(x) + residual
+struct Int8Output {
+  Int8Layer layer, gate;  // With no gate, its blocks are null. So may a bias be.
+  const float* residual;  // may be null, or `out` itself
+  float* out;
+};
+
+// Some of the LLM's layers on one input. There is at least one row and one output.
+struct Int8ProductsParams {
+  int64_t rows;
+  const float* x;
+  std::vector<Int8Output> outputs;
+};
+
+// A float layer with a few outputs, in which a token's result depends on that token alone.
+struct RouteParams {
+  int64_t rows;
+  int32_t inputs, outputs;
+  const float *x, *weight, *bias;
+  float* out;
+};
+
+struct DecodeLayer {
+  const float *input_norm, *post_attention_norm;
+  const float *q_norm, *k_norm;              // may be null
+  const float *router_weight, *router_bias;  // Both are null in a layer that has the temporal branch alone.
+  Int8Layer q, k, v, o, gate, up, down;
+};
+
+struct DecodeKeys {
+  Heads k, v, key_k, key_v;
+};
+
+// The sequences on one KV cache, with one query each.
+struct DecodeCache {
+  Layout layout;
+  const int64_t* slots;
+  DType dtype;
+  std::vector<DecodeKeys> layers;
+};
+
+// The tokens of all caches in turn, through all layers.
+struct DecodeStepParams {
+  int64_t tokens;
+  int32_t width, heads, kv_heads, head_dim;
+  float scale, eps;
+  std::vector<DecodeLayer> layers;
+  std::vector<DecodeCache> caches;
+  float *cos, *sin;  // [tokens, head_dim]
+  float* hidden;     // in and out: [tokens, width]
 };
 
 }  // namespace divid

@@ -99,8 +99,10 @@ DIVID_DEFINE_KERNEL(DualAttentionBackwardParams, kFloatKernels)
 DIVID_DEFINE_KERNEL(AddRmsNormParams, kFloatKernels)
 DIVID_DEFINE_KERNEL(SwiGluParams, kFloatKernels)
 DIVID_DEFINE_KERNEL(RotateParams, kFloatKernels)
+DIVID_DEFINE_KERNEL(RouteParams, kFloatKernels)
 DIVID_DEFINE_KERNEL(Int8QuantizeParams, kInt8Kernels)
 DIVID_DEFINE_KERNEL(Int8LinearParams, kInt8Kernels)
 DIVID_DEFINE_KERNEL(Int8BlockParams, kInt8Kernels)
+DIVID_DEFINE_KERNEL(Int8ProductsParams, kInt8Kernels)
 
 }  // namespace divid

@@ -1,5 +1,8 @@
 // The forward pass. Each query's softmax is computed in parts: one for the lead and text, which both branches share,
 // and some for the video and for the keyframes. A second step merges the parts of each branch and mixes the branches.
+//
+// How a query's keys are cut, and which kernel reads them, depend only on its own segment and on whether the call is a
+// step of decoding. So its result is the same whatever shares the call, and on any number of threads.
 #include <vector>
 
 #include "cpu/isa.h"
@@ -10,7 +13,7 @@
 namespace divid::cpu::DIVID_ISA {
 namespace {
 
-constexpr int kLeastSplitKeys = 2 * kKeyTile;
+constexpr int kLeastSplitKeys = 256;
 constexpr int kMaxSplits = 32;
 constexpr int kSharedPart = 0;
 
@@ -24,33 +27,37 @@ struct Task {
 
 struct Plan {
   int group, dim, kv_heads;
-  int64_t rows;  // Folded rows of one K/V head.
-  int splits;    // The most parts of a video or of a segment's keyframes.
-  Part parts;    // [1 + 2 * splits, kv_heads, rows]
+  int64_t rows;    // Folded rows of one K/V head.
+  bool decoding;   // Whether each segment has one query.
+  bool few_rows;   // Whether a task takes all heads of one query.
+  int block_rows;  // The most folded rows of a task.
+  int splits;      // The most parts of a video or of a segment's keyframes.
+  Part parts;      // [1 + 2 * splits, kv_heads, rows]
   Matrix<float> scratch;
 
   Plan(const DualAttentionInputs& in, int workers, Workspace& workspace)
       : group(in.shape.heads / in.shape.kv_heads),
         dim(in.shape.head_dim),
         kv_heads(in.shape.kv_heads),
-        rows(int64_t{in.layout.total_queries} * group) {
-    // Keys are split only when the queries alone would leave workers idle.
-    const int64_t blocks = rows <= kFewRows ? 1 : kv_heads * ceil_div(rows, kMaxBlockRows);
-    const int64_t wanted = workers > 1 ? ceil_div(4 * workers, blocks) : 1;
-    const int64_t possible = std::max(in.layout.max_video, in.layout.max_keys) / kLeastSplitKeys;
-    splits = std::clamp<int64_t>(std::min(wanted, possible), 1, kMaxSplits);
+        rows(int64_t{in.layout.total_queries} * group),
+        decoding(in.layout.max_queries == 1),
+        few_rows(decoding && group <= kFewRows) {
+    const int64_t blocks = workers > 1 ? ceil_div(4 * workers, kv_heads) : 1;
+    block_rows = std::min<int64_t>(kMaxBlockRows, round_up(ceil_div(rows, blocks), kPanel));
+    const int64_t longest = std::max(in.layout.max_video, in.layout.max_keys);
+    splits = std::min<int64_t>(ceil_div(longest, kLeastSplitKeys), decoding ? kMaxSplits : 1);
     const int count = 1 + 2 * splits;
     parts = {workspace.take(count, kv_heads, rows),
              workspace.take(count, kv_heads, rows),
              {workspace.take(count, kv_heads, rows, dim), dim},
              rows};
-    const int block_rows = std::min<int64_t>(rows, kMaxBlockRows);
     scratch =
-        per_worker(workspace, workers, std::max(many_rows_scratch(block_rows, dim), few_rows_scratch(kv_heads, dim)));
+        per_worker(workspace, workers, few_rows ? few_rows_scratch(kv_heads, dim) : many_rows_scratch(block_rows, dim));
   }
 
+  // A step of decoding has too few queries to share among the workers, so its keys are split.
   int split_keys(const Span& span) const {
-    return std::max<int64_t>(kLeastSplitKeys, round_up(ceil_div(span.stop - span.start, splits), kKeyTile));
+    return round_up(std::max<int64_t>(1, ceil_div(span.stop - span.start, decoding ? kMaxSplits : 1)), kLeastSplitKeys);
   }
   int own_part(int branch, int split) const { return 1 + branch * splits + split; }
   Part part(int index) const { return parts.from(int64_t{index} * kv_heads, 0); }
@@ -63,11 +70,12 @@ std::vector<Task> list_tasks(const DualAttentionInputs& in, const Plan& plan) {
   const auto add = [&](const Segment& first, const Segment& last, int part, bool on_keyframes, Span span, Span second) {
     const int64_t start = int64_t{first.query_start} * plan.group;
     const int64_t stop = int64_t{last.query_start + last.queries} * plan.group;
-    const int64_t block_rows = round_up(ceil_div(stop - start, ceil_div(stop - start, kMaxBlockRows)), kPanel);
-    for (int64_t row = start; row < stop; row += block_rows) {
+    const int64_t even_rows = round_up(ceil_div(stop - start, ceil_div(stop - start, plan.block_rows)), kPanel);
+    const int64_t block_rows = plan.few_rows ? plan.group : even_rows;
+    for (int64_t row = start + (stop - start - 1) / block_rows * block_rows; row >= start; row -= block_rows) {
       const int rows = std::min(block_rows, stop - row);
       const Block block{row, rows, on_keyframes ? &in.key_k : &in.k, on_keyframes ? &in.key_v : &in.v, {span, second}};
-      for (int kv_head = 0; kv_head < (rows <= kFewRows ? 1 : plan.kv_heads); ++kv_head)
+      for (int kv_head = 0; kv_head < (plan.few_rows ? 1 : plan.kv_heads); ++kv_head)
         tasks.push_back({block, part, kv_head});
     }
   };
@@ -75,7 +83,7 @@ std::vector<Task> list_tasks(const DualAttentionInputs& in, const Plan& plan) {
   const Segment* const end = layout.table + layout.segments;
   for (int branch = 0; branch < 2; ++branch) {
     for (const Segment *first = layout.table, *next; first < end; first = next) {
-      // Neighbours with the same span read it together, as one block of queries.
+      // Neighbours with the same span read it together, or each straight after the other.
       const Span span = own_span(*first, branch);
       next = std::find_if(first, end, [&](const Segment& other) {
         return own_span(other, branch).start != span.start || own_span(other, branch).stop != span.stop;
@@ -171,7 +179,7 @@ void run(const DualAttentionParams& params, const Launch& launch) {
   parallel_for(tasks.size(), workers_for(2 * elements * keys, launch.workers), [&](int64_t index, int worker) {
     [[maybe_unused]] const FlushDenormals flush;
     const Task& task = tasks[index];
-    if (task.block.rows <= kFewRows) return attend_few_rows(in, task.block, plan.part(task.part), plan.scratch[worker]);
+    if (plan.few_rows) return attend_few_rows(in, task.block, plan.part(task.part), plan.scratch[worker]);
     attend_many_rows(in, task.block, task.kv_head, plan.part(task.part), plan.scratch[worker]);
   });
 

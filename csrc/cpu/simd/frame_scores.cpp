@@ -17,6 +17,7 @@ struct Task {
   int segment, kv_head;
   int64_t first_row;
   int rows;
+  int64_t first_panel;
 };
 
 // Adjacent keys of a tile that belong to one frame, or to none (-1).
@@ -26,7 +27,7 @@ struct Run {
 
 struct Plan {
   int group, dim, frames, block_rows;
-  Matrix<float> task_scores;             // [tasks, frames]
+  Matrix<float> panel_scores;            // [panels, frames]: summed in one order, however the tasks are cut.
   Matrix<float> queries, tiles, masses;  // One row for each worker.
 
   Plan(const FrameScoresParams& params, int workers, Workspace& workspace)
@@ -37,7 +38,7 @@ struct Plan {
     const int64_t heads = int64_t{params.layout.segments} * params.shape.kv_heads;
     const int64_t blocks = std::max(ceil_div(rows, kMaxBlockRows), workers > 1 ? ceil_div(2 * workers, heads) : 1);
     block_rows = round_up(std::max<int64_t>(1, ceil_div(rows, std::max<int64_t>(1, blocks))), kPanel);
-    task_scores = {workspace.take(heads, ceil_div(rows, block_rows), frames), frames};
+    panel_scores = {workspace.take(heads, ceil_div(rows, kPanel), frames), frames};
     queries = per_worker(workspace, workers, block_rows * dim);
     tiles = per_worker(workspace, workers, kKeyTile * padded(dim));
     masses = per_worker(workspace, workers, int64_t{block_rows} * frames * 2);
@@ -84,9 +85,9 @@ struct Softmax {
   }
 };
 
-// Writes the sum of the task's rows' attention on each frame.
+// Writes the attention on each frame, summed over each of the task's panels.
 template <class T>
-void score_block(const FrameScoresParams& params, const Plan& plan, const Task& task, int worker, float* scores) {
+void score_block(const FrameScoresParams& params, const Plan& plan, const Task& task, int worker) {
   const Segment& segment = params.layout.table[task.segment];
   const int dim = plan.dim, group = plan.group, frames = segment.frames_stop - segment.frames_start;
   const auto k = head_of<T>(params.k, task.kv_head);
@@ -122,13 +123,15 @@ void score_block(const FrameScoresParams& params, const Plan& plan, const Task& 
     }
   }
 
-  for (int frame = 0; frame < frames; ++frame) {
-    Vec total{};
-    for (int row = 0; row < task.rows; row += kLanes) {
-      const Softmax& state = states[row / kLanes];
-      total += lane_numbers() < float(task.rows - row) ? state.mass(frame) / state.sum : Vec{};
+  for (int first = 0; first < task.rows; first += kPanel) {
+    for (int frame = 0; frame < frames; ++frame) {
+      Vec total{};
+      for (int row = first; row < std::min(task.rows, first + kPanel); row += kLanes) {
+        const Softmax& state = states[row / kLanes];
+        total += lane_numbers() < float(task.rows - row) ? state.mass(frame) / state.sum : Vec{};
+      }
+      plan.panel_scores[task.first_panel + first / kPanel][frame] = sum_lanes(total)[0];
     }
-    scores[frame] = sum_lanes(total)[0];
   }
 }
 
@@ -148,14 +151,17 @@ void run(const FrameScoresParams& params, const Launch& launch) {
   const Plan plan(params, launch.workers, workspace);
 
   std::vector<Task> tasks;
+  std::vector<int64_t> panel_stops(layout.segments);
+  int64_t panels = 0;
   double work = 0;
-  for (int index = 0; index < layout.segments; ++index) {
+  for (int index = 0; index < layout.segments; panel_stops[index++] = panels) {
     const Segment& segment = layout.table[index];
     if (segment.frames_start == segment.frames_stop) continue;
     const int64_t first = int64_t{segment.query_start} * plan.group, rows = int64_t{segment.voters} * plan.group;
     for (int kv_head = 0; kv_head < params.shape.kv_heads; ++kv_head) {
       for (int64_t row = 0; row < rows; row += plan.block_rows) {
-        tasks.push_back({index, kv_head, first + row, int(std::min<int64_t>(plan.block_rows, rows - row))});
+        tasks.push_back({index, kv_head, first + row, int(std::min<int64_t>(plan.block_rows, rows - row)), panels});
+        panels += ceil_div(tasks.back().rows, kPanel);
         work += 1.0 * tasks.back().rows * (segment.video_stop - segment.video_start) * plan.dim;
       }
     }
@@ -163,18 +169,18 @@ void run(const FrameScoresParams& params, const Launch& launch) {
   parallel_for(tasks.size(), workers_for(work, launch.workers), [&](int64_t task, int worker) {
     [[maybe_unused]] const FlushDenormals flush;
     with_element(params.shape.dtype, [&](auto element) {
-      score_block<decltype(element)>(params, plan, tasks[task], worker, plan.task_scores[task]);
+      score_block<decltype(element)>(params, plan, tasks[task], worker);
     });
   });
 
-  size_t task = 0;
+  int64_t panel = 0;
   std::vector<double> sums;
   for (int index = 0; index < layout.segments; ++index) {
     const Segment& segment = layout.table[index];
     const int frames = segment.frames_stop - segment.frames_start;
     sums.assign(frames, 0);
-    for (; task < tasks.size() && tasks[task].segment == index; ++task) {
-      for (int frame = 0; frame < frames; ++frame) sums[frame] += plan.task_scores[task][frame];
+    for (; panel < panel_stops[index]; ++panel) {
+      for (int frame = 0; frame < frames; ++frame) sums[frame] += plan.panel_scores[panel][frame];
     }
     const double voices = double(params.shape.heads) * std::max(segment.voters, 1);
     float* scores = params.scores + int64_t{index} * plan.frames;

@@ -161,4 +161,19 @@ void run(const RotateParams& p, const Launch& launch) {
   with_element(p.shape.dtype, [&](auto element) { rotate<decltype(element), float>(p, launch.workers); });
 }
 
+template <>
+size_t workspace_bytes(const RouteParams&, int32_t) {
+  return 0;
+}
+
+template <>
+void run(const RouteParams& p, const Launch& launch) {
+  for_each_row(p.rows, p.outputs, p.inputs, launch.workers, [&](int64_t row, int output) {
+    const float *x = p.x + row * p.inputs, *weight = p.weight + int64_t{output} * p.inputs;
+    Vec sum{};
+    for_each_word(p.inputs, [&](Word word) { sum += word.read(x) * word.read(weight); });
+    p.out[row * p.outputs + output] = sum_lanes(sum)[0] + p.bias[output];
+  });
+}
+
 }  // namespace divid::cpu::DIVID_ISA
