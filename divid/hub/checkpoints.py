@@ -53,6 +53,14 @@ def model_type(name: StrPath) -> str:
     return str(settings["model_type"])
 
 
+def folder_of(name: StrPath) -> Path:
+    """Where a checkpoint's files lie. A hub id's folder is named by its commit, and holds those fetched so far."""
+    if Path(name).is_dir():
+        return Path(name).resolve()
+    file = "adapter_config.json" if model_type(name) == "peft" else "config.json"
+    return Path(cached_file(os.fspath(name), file, revision=revision_of(name))).parent
+
+
 def _not_given(name: StrPath, reason: str) -> FileNotFoundError:
     reason = reason.strip().splitlines()[0]
     return FileNotFoundError(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import cached_file
 
-from divid.hub.revisions import revision_of
+from divid.hub.checkpoints import folder_of
+from divid.hub.mapped import untouched_hashes
 from divid.storage.files import content_hash
 
 _ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
@@ -16,17 +16,19 @@ _ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 def checkpoint_id(name: str, also: tuple[str, ...] = ()) -> list[str]:
     """A hub id with its commit; or, for a folder, hashes of its settings, weights and files that end in `also`."""
     if not Path(name).is_dir():
-        return [name, Path(cached_file(name, "config.json", revision=revision_of(name))).parent.name]
+        return [name, folder_of(name).name]
     suffixes = (".json", ".safetensors", ".txt", *also)
     return [content_hash(file) for file in sorted(Path(name).iterdir()) if file.suffix in suffixes]
 
 
 def weights_id(module: nn.Module, dtype: torch.dtype | None = None) -> dict[str, list[object]]:
     """The dtype and a hash of each weight, to go into a `digest`. With `dtype`, each is rounded to that first."""
-    weights = (
-        (name, weight.detach().to(dtype=dtype) if dtype else weight) for name, weight in module.named_parameters()
-    )
-    return {name: [str(weight.dtype), *map(_hash_in_place, _plain(weight))] for name, weight in weights}
+    named, ids = dict(module.named_parameters()), dict[str, list[object]]()
+    for (name, weight), known in zip(named.items(), untouched_hashes(list(named.values())), strict=True):
+        rounded = weight.detach().to(dtype=dtype) if dtype else weight
+        is_known = known is not None and rounded.dtype == weight.dtype
+        ids[name] = [str(rounded.dtype), *([known] if is_known else map(hash_of, _plain(rounded)))]
+    return ids
 
 
 @torch.no_grad()
@@ -34,15 +36,15 @@ def weights_sample(module: nn.Module) -> object:
     """A value that changes when the module's weights do, at a small part of the cost of `weights_id`.
 
     Fused optimizers and PEFT's merges write past PyTorch's count of changes. So each matrix's first row and first
-    column count too, which any update of whole rows or columns touches.
+    column count too, which any update of whole rows or columns touches. A mapped weight that is untouched is not read.
     """
     weights = [part for weight in module.parameters() if not weight.is_meta for part in _plain(weight) if part.numel()]
-    samples = dict[object, list[Tensor]]()
-    for weight in weights:
-        matrix = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)
-        samples.setdefault((weight.device, weight.dtype), []).extend([matrix[0], matrix[:, 0]])
+    samples, known = dict[object, list[Tensor]](), untouched_hashes(weights)
+    for weight in (weight for weight, own in zip(weights, known, strict=True) if own is None):
+        edges = [weight] if weight.ndim == 1 else [(matrix := torch.atleast_2d(weight).flatten(1))[0], matrix[:, 0]]
+        samples.setdefault((weight.device, weight.dtype), []).extend(edges)
     counts = [0 if weight.is_inference() else weight._version for weight in weights]
-    return counts, {kind: _hash_in_place(torch.cat(parts)) for kind, parts in samples.items()}
+    return counts, known, {kind: hash_of(torch.cat(parts)) for kind, parts in samples.items()}
 
 
 def _plain(weight: Tensor) -> Iterator[Tensor]:
@@ -55,7 +57,7 @@ def _plain(weight: Tensor) -> Iterator[Tensor]:
             yield from _plain(part)
 
 
-def _hash_in_place(weight: Tensor) -> int:
+def hash_of(weight: Tensor) -> int:
     """64 bits of a tensor's bytes, the same on every device. Copying a large model off its GPU would take seconds."""
     data = weight.detach().contiguous().view(-1).view(torch.uint8)
     if len(data) % 8 or data.data_ptr() % 8:

@@ -19,6 +19,7 @@ from divid.inference.long_video import LONG_S, LongVideo, too_sparse
 from divid.inference.video import Video
 from divid.inference.video_file import OtherModelError, cache_frames, read, write
 from divid.model.backbones.language import head_dim
+from divid.model.conversion import reconfigured
 from divid.model.loading import Loaded, load_for_inference
 from divid.model.migration import EARLIER_DEFAULT, EARLIER_DEFAULT_WIDTH, earlier_conversions
 from divid.model.modeling import DividForConditionalGeneration
@@ -155,12 +156,15 @@ class VideoModel(Loaded):
         """Read what `Video.save` wrote. It must come from this very model.
 
         A file from an earlier release's conversion of this VLM, or from its default model, answers as it did then.
+        So does one from this model in float32, when it is now in int8.
         """
         if not Path(path).is_file():
             raise FileNotFoundError(f"{path}: no such file")
         try:
             return Video(self, read(Path(path), self.model, model_digest(self.model, self.processor)))
         except OtherModelError as error:
+            if self.model.in_int8 and error.model_hash == model_digest(self.model, self.processor, in_float=True):
+                return VideoModel(reconfigured(self.model), self.processor).reopen(path)
             for earlier in self._earlier_models(error.width) if error.is_earlier else ():
                 with suppress(OtherModelError):
                     video = Video(
@@ -194,7 +198,8 @@ def load(
     Args:
         model: A folder or a hub id, of a Divid model or of a VLM that converts; by default SmolVLM2-500M.
         device: By default a GPU if there is one.
-        dtype: By default bfloat16 on a GPU that has it, and float32 elsewhere.
+        dtype: By default bfloat16 on a GPU that has it, and "int8" on a CPU. Then the weights are float32, and answers
+            come from quantised copies of the LLM's. "float32" does without those.
         settings: Any of `DividConfig`'s, such as `num_keyframes`. As in transformers' `from_pretrained`, also
             `device_map`, `max_memory`, `offload_folder`, `attn_implementation` and `quantization_config`.
     """

@@ -33,9 +33,9 @@ _HEADER = "divid_encoded_video"
 class OtherModelError(ValueError):
     """The file is sound, but not this model's. It may be from an earlier release, and its features have some width."""
 
-    def __init__(self, path: Path, is_earlier: bool, width: int) -> None:
+    def __init__(self, path: Path, model_hash: str, is_earlier: bool, width: int) -> None:
         super().__init__(f"{path}: another model, dtype or settings encoded this video; open the video itself again")
-        self.is_earlier, self.width = is_earlier, width
+        self.model_hash, self.is_earlier, self.width = model_hash, is_earlier, width
 
 
 def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
@@ -62,7 +62,7 @@ def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
 def read(path: Path, model: DividForConditionalGeneration, model_hash: str) -> EncodedVideo:
     header, tensors = _load(path)
     if header["model"] != model_hash:
-        raise OtherModelError(path, header["version"] < _VERSION, tensors["features"].shape[2])
+        raise OtherModelError(path, header["model"], header["version"] < _VERSION, tensors["features"].shape[2])
     model = unwrapped(model)
 
     def device_of(layer: str) -> torch.device:

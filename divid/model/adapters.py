@@ -27,7 +27,7 @@ def load_adapter(name: StrPath, load_base: Callable[..., Converted], settings: d
     note = read_settings(name, ADAPTER_NOTE) or {}
     with located(f"{name}: {ADAPTER_NOTE}"):
         check_version(note.get("format_version", 1), ADAPTER_NOTE_VERSION, "adapter")
-    base, weights = _base_of(name), _weights_of(name)
+    base, weights = chain_of(name)[1], _weights_of(name)
     config = peft.PeftConfig.from_pretrained(os.fspath(name))
     if config.is_prompt_learning:
         raise ValueError(f"{name}: a {config.peft_type.value} adapter adds tokens, which Divid cannot run; use LoRA")
@@ -61,8 +61,8 @@ def load_adapter(name: StrPath, load_base: Callable[..., Converted], settings: d
     return reconfigured(model, **placing) if placing else model, processor  # A merge needs whole float weights.
 
 
-def _base_of(name: StrPath) -> str:
-    """The base, once it and any adapters under it are known to be there."""
+def chain_of(name: StrPath) -> list[str]:
+    """An adapter, any adapters under it, and their base, once all are known to be there."""
     chain = [os.fspath(name)]
     while True:
         base = _named_base(chain[-1])
@@ -70,7 +70,7 @@ def _base_of(name: StrPath) -> str:
             raise ValueError(f"{name}: the adapter was saved over its own base, {base}; save it to another folder")
         try:
             if model_type(base) != "peft":
-                return [*chain, base][1]
+                return [*chain, base]
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"{chain[-1]}: its base is missing; correct base_model_name_or_path in {_CONFIG}. {error}"

@@ -4,7 +4,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from divid.model.backbones.language import backbone_module, head_dim
 from divid.model.config import DividConfig
 from divid.model.context import Angles, ForwardContext, Rotary
-from divid.model.fused_modules import add_mlp, forget_joins, join, norm, products
+from divid.model.fused_modules import add_mlp, forget_joins, is_int8_mode, join, norm, product, products
 from divid.model.kv_cache import KeyValues
 from divid.model.packing import Plan
 from divid.ops.operators import dual_attention, frame_scores
@@ -22,6 +22,9 @@ from divid.ops.operators import dual_attention, frame_scores
 
 class PackedLayer(GradientCheckpointingLayer):
     """The backbone's layer, under its own weight names. Its text attends as in a plain VLM; subclasses differ."""
+
+    may_narrow_kv: ClassVar[bool] = True
+    narrows_kv = False  # An int8 LLM attends in bfloat16, since a decode step reads the whole KV cache.
 
     def __init__(self, config: DividConfig, index: int) -> None:
         super().__init__()
@@ -46,7 +49,7 @@ class PackedLayer(GradientCheckpointingLayer):
         x, _ = norm(self.input_layernorm, hidden)
         unread = context.plan.videos.tokens - self.video_queries(context.plan)
         attended = self.attend(x, *self.project(x, unread), frames, rotary, context)
-        return self.feed_forward(hidden[unread:], self.self_attn.o_proj(attended.flatten(1)))
+        return self.feed_forward(hidden[unread:], product(self.self_attn.o_proj, attended.flatten(1)))
 
     def update_together(
         self, hidden: Tensor, frames: Tensor, rotary: Rotary, contexts: tuple[ForwardContext, ...]
@@ -58,9 +61,18 @@ class PackedLayer(GradientCheckpointingLayer):
             self.attend(x[own], q[own], k[own], v[own], frames, angles, context)
             for own, angles, context in split_step(rotary, contexts)
         ]
-        return self.feed_forward(hidden, self.self_attn.o_proj(torch.cat(attended).flatten(1)))
+        return self.feed_forward(hidden, product(self.self_attn.o_proj, torch.cat(attended).flatten(1)))
 
     def attend(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
+    ) -> Tensor:
+        if not self.narrows_kv:
+            return self.store_and_attend(x, q, k, v, frames, rotary, context)
+        stored = None if context.plan.kv is None else context.plan.kv.layers.get(str(self.index))
+        dtype = stored[0].dtype if stored else torch.bfloat16 if is_int8_mode() else v.dtype
+        return self.store_and_attend(x, q.to(dtype), k.to(dtype), v.to(dtype), frames, rotary, context).to(v.dtype)
+
+    def store_and_attend(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
     ) -> Tensor:
         plan, video = context.plan, self.video_queries(context.plan)
@@ -79,6 +91,8 @@ class PackedLayer(GradientCheckpointingLayer):
     def attend_video(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
         """The lead and the video come before the text, and never see it."""
         tokens = q.shape[0]
+        if tokens and self.narrows_kv and is_int8_mode():
+            return dual_attention(q, k, v, k[:0], v[:0], one_branch(q, spatial=False), plan.videos.as_text)
         return causal_attention(q, k[:tokens], v[:tokens], plan.videos.lengths, plan.videos.bounds) if tokens else q
 
     def attend_text(
@@ -93,12 +107,13 @@ class PackedLayer(GradientCheckpointingLayer):
         """Unrotated Q, K and V. The first `unread` tokens get no Q."""
         attention = self.self_attn
         if unread:
-            return self.split_heads(attention.q_proj(x[unread:]), "q_norm"), *self.project_kv(x)
+            return self.split_heads(product(attention.q_proj, x[unread:]), "q_norm"), *self.project_kv(x)
         q, k, v = products([attention.q_proj, attention.k_proj, attention.v_proj], x)
         return self.split_heads(q, "q_norm"), self.split_heads(k, "k_norm"), self.split_heads(v)
 
     def project_kv(self, x: Tensor) -> KeyValues:
-        return self.split_heads(self.self_attn.k_proj(x), "k_norm"), self.split_heads(self.self_attn.v_proj(x))
+        k, v = (product(linear, x) for linear in (self.self_attn.k_proj, self.self_attn.v_proj))
+        return self.split_heads(k, "k_norm"), self.split_heads(v)
 
     def unrotated_kv(self, hidden: Tensor) -> Tensor:
         """[..., hidden], as it would enter this layer, to its K and V side by side."""
@@ -120,10 +135,15 @@ class PackedLayer(GradientCheckpointingLayer):
         x, total = norm(self.post_attention_layernorm, hidden, update)
         return add_mlp(self.mlp, x, total, may_overwrite=update is not None)
 
+    def linears(self) -> list[Any]:
+        """The backbone's products, in the order in which a token meets them."""
+        attention = [getattr(self.self_attn, f"{name}_proj") for name in "qkvo"]
+        return [*attention, *(getattr(self.mlp, f"{name}_proj", None) for name in ("gate", "up", "down"))]
+
     def join_weights(self) -> None:
         """Lay Q, K and V side by side, and gate and up, so that each set can be one product."""
-        join([getattr(self.self_attn, f"{name}_proj") for name in "qkv"])
-        join([getattr(self.mlp, f"{name}_proj", None) for name in ("gate", "up")])
+        join(self.linears()[:3])
+        join(self.linears()[4:6])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` moves each weight by itself. Weights that it left where they were may be an optimizer's to place."""

@@ -123,6 +123,7 @@ class ForwardContext:
     votes: dict[int, Tensor] = field(default_factory=dict)
     evidence: Evidence | None = None
     kv_wanted: Tensor | None = None
+    decoding: bool = False
 
     @property
     def layout(self) -> Layout:

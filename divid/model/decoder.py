@@ -11,7 +11,9 @@ from divid.model.backbones.language import backbone_module
 from divid.model.block import PackedLayer
 from divid.model.config import DividConfig
 from divid.model.context import Angles, ForwardContext, Rotary
+from divid.model.fused_modules import is_int8_mode
 from divid.model.geometry import Geometry
+from divid.model.int8_llm import Int8Llm
 from divid.model.packing import Plan
 
 
@@ -26,6 +28,7 @@ class Decoder(nn.Module):
     """The backbone's decoder, under its own weight names, with the layers of a method."""
 
     embeddings_require_grad = False  # Reentrant checkpointing gives no gradients unless a layer's input needs one.
+    int8: Int8Llm | None = None
 
     def __init__(self, config: DividConfig, geometry: Geometry, layers: Iterable[PackedLayer]) -> None:
         super().__init__()
@@ -59,6 +62,8 @@ class Decoder(nn.Module):
         unrotated K and V of those tokens.
         """
         hidden, plan, wanted = embeddings.tokens, context.plan, []
+        if self.int8 is not None and is_int8_mode() and (not context.decoding or self.int8.state is None):
+            self.int8.refresh(self.layers)
         positions = torch.cat([c.plan.positions for c in (context, *others)]) if others else plan.positions
         angles = key_angles = Angles.at(positions, self.rotary_emb, hidden)
         if plan.selection is not None and plan.layout is not None and not others:

@@ -8,17 +8,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from divid.hub.identity import weights_sample
-from divid.ops.int8 import Block, Linear, misfit
+from divid.model.int8_blocks import kept_blocks
+from divid.ops.int8 import Block, Linear, Quantize, misfit
 
 
 class Int8Tower:
     """Keeps the quantised layers of a tower, and makes them again when its weights change.
 
     Args:
-        quantise: What stands in for a layer, given it and the tower's config. By default one fused kernel.
+        quantise: What stands in for a layer, given it, the tower's config and a `Quantize`. By default one kernel.
     """
 
-    def __init__(self, quantise: Callable[[Any, Any], nn.Module] | None = None) -> None:
+    def __init__(self, quantise: Callable[[Any, Any, Quantize], nn.Module] | None = None) -> None:
         self._quantise = quantise or _Layer
         self._made: tuple[object, Any] | None = None
 
@@ -34,7 +35,13 @@ class Int8Tower:
             return vision
         state = weights_sample(layers)
         if (made := self._made) is None or made[0] != state:
-            quantised: Any = _products(layers) if rotary else [self._quantise(one, vision.config) for one in layers]
+            linears = [module for module in layers.modules() if isinstance(module, nn.Linear)]
+            with kept_blocks([linear.weight for linear in linears], "tower") as quantize:
+                quantised: Any = (
+                    {linear: _Product(linear, quantize) for linear in linears}
+                    if rotary
+                    else [self._quantise(layer, vision.config, quantize) for layer in layers]
+                )
             made = self._made = state, quantised
         if rotary:
             return _with(vision, blocks=_replacing(layers, made[1]))
@@ -55,16 +62,12 @@ def projections(layer: Any) -> tuple[list[Any], Any]:
 
 
 class _Product(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, quantize: Quantize) -> None:
         super().__init__()
-        self._linear = Linear(linear)
+        self._linear = Linear(linear, quantize=quantize)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._linear(x.detach().float().contiguous()).to(x.dtype)
-
-
-def _products(layers: nn.Module) -> dict[nn.Module, nn.Module]:
-    return {module: _Product(module) for module in layers.modules() if isinstance(module, nn.Linear)}
 
 
 def _replacing(module: nn.Module, others: dict[nn.Module, nn.Module]) -> nn.Module:
@@ -75,7 +78,7 @@ def _replacing(module: nn.Module, others: dict[nn.Module, nn.Module]) -> nn.Modu
 
 
 class _Layer(nn.Module):
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, config: Any, quantize: Quantize) -> None:
         super().__init__()
         qkv, out = projections(layer)
         self._block = Block(
@@ -87,6 +90,7 @@ class _Layer(nn.Module):
             fc2=layer.mlp.fc2,
             heads=config.num_attention_heads,
             activation=config.hidden_act,
+            quantize=quantize,
         )
 
     def forward(self, hidden: Tensor, *mask: Any, **options: Any) -> Tensor:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from divid.model.block import PackedLayer
 from divid.model.config import DividConfig
 from divid.model.context import ForwardContext, Project, Rotary
+from divid.model.fused_modules import is_bare, is_int8_mode
 from divid.model.kv_cache import KeyValues
+from divid.ops.int8_llm import route
 from divid.ops.operators import dual_attention, frame_scores, select_keyframes
 
 
@@ -26,9 +28,14 @@ class DividLayer(PackedLayer):
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
     ) -> Tensor:
         key_k, key_v = self.keyframes(q, k, frames, rotary, context)
-        router_logits = self.router(x)  # Eq. 6
+        router_logits = self.route(x)  # Eq. 6
         context.record_gates(self.index, router_logits)
         return dual_attention(q, k, v, key_k, key_v, router_logits, context.layout)  # Eq. 7
+
+    def route(self, x: Tensor) -> Tensor:
+        if self.narrows_kv and is_int8_mode() and type(self.router) is SoftRouter and is_bare(self.router):
+            return route(x, self.router.weight, self.router.bias)
+        return self.router(x)
 
     def keyframes(self, q: Tensor, k: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext) -> KeyValues:
         """K and V of each turn's keyframes: chosen when the turn starts, and cached for its answer."""
@@ -39,7 +46,10 @@ class DividLayer(PackedLayer):
         context.record_choice(self.index, scores, indices)
         tokens, angles = context.key_tokens(keyframes, indices, rotary)
         key_k, key_v = tokens.reshape(len(tokens), 2, *k.shape[1:]).unbind(1)
-        return context.store_keys(self.index, angles.rotate(key_k), key_v)
+        key_k = angles.rotate(key_k)
+        if self.narrows_kv:
+            key_k, key_v = key_k.to(k.dtype), key_v.to(k.dtype)
+        return context.store_keys(self.index, key_k, key_v)
 
     def project_keyframes(self, frames: Tensor) -> Tensor:
         """[frames, patches, hidden] to their unrotated K and V side by side. Keyframes need no Q and no FFN."""

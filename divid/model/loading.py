@@ -10,11 +10,13 @@ import torch
 from divid.hub.checkpoints import choose_device, load_weights, model_type, quiet_transformers, read_settings, summarise
 from divid.model.adapters import load_adapter
 from divid.model.config import DividConfig
-from divid.model.conversion import OWN_WEIGHTS, Converted, fitted, from_vlm, split_settings, vlm_names
+from divid.model.conversion import LOADING_OPTIONS, OWN_WEIGHTS, Converted, fitted, from_vlm, split_settings, vlm_names
 from divid.model.migration import CONVERSION, EARLIER_DEFAULT, from_vlm_as
 from divid.model.modeling import DividForConditionalGeneration
+from divid.model.prepared import load_prepared
 from divid.model.processing import DividProcessor
 from divid.model.registry import VLMS
+from divid.ops.int8 import misfit
 from divid.progress import progress
 from divid.storage.files import StrPath, atomic_folder
 from divid.storage.versions import located
@@ -38,14 +40,30 @@ def load_for_inference(
     if (spread := "device_map" in settings) and device is not None:
         raise ValueError("give device or device_map, not both")
     place = choose_device(device)
+    obstacle = _int8_obstacle(place, settings)
     if dtype is None:
         native_bf16 = place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
-        dtype = torch.bfloat16 if native_bf16 else torch.float32
-    if isinstance(dtype, str) and dtype not in _DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; choose from {', '.join(_DTYPES)}")
+        dtype = "bfloat16" if native_bf16 else "float32" if obstacle else "int8"
+    int8 = dtype in ("int8", torch.int8)
+    if int8 and obstacle:
+        raise ValueError(f"dtype is 'int8', but {obstacle}")
+    if not int8 and isinstance(dtype, str) and dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}; choose from int8, {', '.join(_DTYPES)}")
     with progress("Loading the model"):
+        if int8:
+            name = DEFAULT_MODEL if name is None else name
+            model, processor = load_prepared(
+                name, settings, lambda: load_pretrained(name, dtype=torch.float32, **settings)
+            )
+            return model.use_int8().eval(), processor
         model, processor = load_pretrained(name, dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype, **settings)
         return (model if spread else model.to(place)).eval(), processor
+
+
+def _int8_obstacle(device: torch.device, settings: dict[str, Any]) -> str | None:
+    if device.type != "cpu":
+        return f"that is for a CPU, and the device is {device}"
+    return next((f"it does not go with {name}" for name in LOADING_OPTIONS if name in settings), None) or misfit()
 
 
 def load_pretrained(

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,11 @@ from divid.model.config import DividConfig
 from divid.model.context import Evidence
 from divid.model.decoder import Decoder
 from divid.model.frames import FrameEncoder
-from divid.model.fused_modules import norm
+from divid.model.fused_modules import norm, product
+from divid.model.generation.cpu_step import CpuStep
 from divid.model.generation.graphs import Graphs
 from divid.model.generation.hooks import CACHE_NAME, DividGenerationMixin, pop_cache
+from divid.model.int8_llm import Int8Llm
 from divid.model.kv_cache import DividCache
 from divid.model.layer import KeyframeProjector, SoftRouter
 from divid.model.prefill import encode_video, run_passes
@@ -48,7 +50,7 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         self.tower, self.connector = method.make_vision()
         self.model = Decoder(config, self.tower.geometry, map(method.make_layer, range(text.num_hidden_layers)))
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
-        self.graphs = Graphs()
+        self.graphs, self.cpu_step = Graphs(), CpuStep()
         self._no_split_modules = sorted({type(layer).__name__ for layer in self.model.layers})
         self._built_with = config.settings()
         del self._built_with["writes_timestamps"]  # It records what training has taught, and no pass reads it.
@@ -64,6 +66,8 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.graphs.clear()  # Their memory must not stay on a GPU that the weights leave.
+        if self.model.int8 is not None:
+            self.model.int8.release(self.model.layers)
         return super()._apply(*args, **kwargs)
 
     @torch.no_grad()
@@ -95,12 +99,23 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
         self.model.embed_tokens = value
 
     @property
+    def in_int8(self) -> bool:
+        """Whether the LLM multiplies in int8 under `torch.inference_mode`, as after a default `divid.load` on a CPU."""
+        weight = self.model.norm.weight
+        return self.model.int8 is not None and weight.is_cpu and weight.dtype is torch.float32
+
+    def use_int8(self) -> Self:
+        """Turn that on. It lasts while the model is on the CPU and in float32."""
+        self.model.int8 = self.model.int8 or Int8Llm(self.lm_head)
+        return self
+
+    @property
     def frame_encoder(self) -> FrameEncoder:
         return FrameEncoder(self.tower, self.connector, self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The final norm and the head."""
-        return self.lm_head(norm(self.model.norm, hidden)[0])
+        return product(self.lm_head, norm(self.model.norm, hidden)[0])
 
     def forward(
         self,

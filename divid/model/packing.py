@@ -5,7 +5,7 @@ Each distinct new video comes first, with its lead. Then comes each sequence's t
 
 from collections import abc
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -60,6 +60,12 @@ class VideoPlan:
     frame_sources: Tensor  # their places in the table of `FrameTokens.sources`
     stills: bool  # whether the frames lie in leads, where every question sees them whole
     are_read: bool  # whether anyone reads their output from the last layer
+
+    @cached_property
+    def as_text(self) -> Layout:
+        """With which `dual_attention` is plain causal attention within each video."""
+        runs = (range(*ends) for ends in pairwise(accumulate(self.lengths, initial=0)))
+        return Layout(Segment(text=run, queries=len(run)) for run in runs)
 
 
 @dataclass(frozen=True, kw_only=True)

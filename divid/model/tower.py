@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from divid.model.config import DividConfig
+from divid.model.fused_modules import fast_products, product
 from divid.model.geometry import Geometry, Grid, Size, as_picture, as_tokens, average_pool
 from divid.model.int8_tower import Int8Tower
 from divid.progress import track
@@ -166,7 +168,9 @@ class Tower(nn.Module):
             pixels = F.pad(pixels, (0, 0, 0, 0, 0, 0, 0, max(self.chunk(size) - frames, 0)))
         in_int8 = self.int8 and frozen and self.device.type == "cpu"
         vision = self._int8_layers.of(self.vision) if in_int8 else self.vision
-        return self._run(vision, pixels.to(self.vision.dtype), size)[:frames]
+        pixels = pixels.to(self.vision.dtype)
+        with fast_products(pixels) if frozen and vision is self.vision else nullcontext():
+            return self._run(vision, pixels, size)[:frames]
 
     def _run(self, vision: nn.Module, pixels: Tensor, size: int) -> Tensor:
         output = vision(pixel_values=pixels, **({} if size == self.size else self.kind.other_sizes))
@@ -209,9 +213,9 @@ class Connector(nn.Module):
         self.linear_2 = nn.Linear(hidden, hidden) if deep else None
 
     def forward(self, tower_features: Tensor) -> Tensor:
-        tokens = self.linear_1(tower_features)
+        tokens = product(self.linear_1, tower_features)
         if self.linear_2 is not None:
-            tokens = self.linear_2(F.gelu(tokens))
+            tokens = product(self.linear_2, F.gelu(tokens))
         if tokens.shape[1] > self.grid**2:
             tokens = as_tokens(F.interpolate(as_picture(tokens), size=self.grid, mode="bilinear"))
         return tokens

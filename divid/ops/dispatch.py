@@ -91,6 +91,12 @@ def refuse_gradients(operator: str, *tensors: Tensor | None) -> None:
         raise RuntimeError(f"{operator} is for inference and has no derivative; call it under torch.no_grad()")
 
 
+def is_watched(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether a mode, a transform or a tensor subclass expects PyTorch's own operators. A profiler takes any."""
+    watchers = (observer for observer in _OBSERVERS if observer is not torch._C._autograd._profiler_enabled)
+    return any(watcher() for watcher in watchers) or not _PLAIN.issuperset(map(type, tensors)) or in_forward_mode()
+
+
 def _is_observed(tensors: tuple[Tensor | None, ...]) -> bool:
     for observer in _OBSERVERS:
         if observer():

@@ -1,6 +1,7 @@
 """A vision tower's layers in int8, for inference on a CPU. They are snapshots of float modules, which are only read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from divid.ops.dispatch import define, refuse_gradients
 from divid.ops.layout import check_count
 from divid.ops.native import address, like
 
-__all__ = ["Block", "Linear", "misfit"]
+__all__ = ["Block", "Linear", "misfit", "quantize"]
+
+Quantize = Callable[[Sequence[Tensor]], Tensor]
 
 # transformers' names, and `Activation` of csrc/params.h.
 _ACTIVATIONS = {"linear": 0, "gelu": 1, "gelu_pytorch_tanh": 2, "gelu_new": 2, "gelu_fast": 2, "quick_gelu": 3}
@@ -21,13 +24,26 @@ _MAX_HEAD_DIM = 256
 COLUMNS, DEPTH = 64, 128
 
 
-def misfit(activation: str) -> str | None:
-    """Why a tower with this activation should stay in float on this machine; None if int8 serves it."""
+def misfit(activation: str = "linear") -> str | None:
+    """Why layers with this activation should stay in float on this machine; None if int8 serves it."""
     if reason := _obstacle(activation):
         return reason
     if getattr(EXTENSION, "cpu").isa() == "baseline":  # noqa: B009
         return "int8 is slower than float without AVX2 or NEON's dot product"
     return None
+
+
+def quantize(parts: Sequence[Tensor]) -> Tensor:
+    """The blocks of the matrices `parts`, each [outputs, inputs], one below the other."""
+    weight = (torch.cat([_floats(part) for part in parts]) if len(parts) > 1 else _floats(parts[0])).contiguous()
+    blocks = weight.new_empty(blocks_shape(*weight.shape), dtype=torch.int32)
+    run_on_cpu("int8_quantize", (address(weight), *weight.shape, blocks.data_ptr()), weight)
+    return blocks
+
+
+def blocks_shape(outputs: int, inputs: int) -> tuple[int, ...]:
+    """In int32."""
+    return -(-outputs // COLUMNS), -(-inputs // DEPTH), 2 + DEPTH // 4, COLUMNS
 
 
 class Linear:
@@ -37,18 +53,24 @@ class Linear:
         parts: Layers of one input, whose outputs are laid side by side.
         norm: Applied first, if given.
         activation: One of transformers' names.
+        quantize: What gives the blocks of the weights, for a caller that keeps them.
     """
 
-    def __init__(self, *parts: nn.Linear, norm: nn.LayerNorm | None = None, activation: str = "linear") -> None:
+    def __init__(
+        self,
+        *parts: nn.Linear,
+        norm: nn.LayerNorm | None = None,
+        activation: str = "linear",
+        quantize: Quantize = quantize,
+    ) -> None:
         if reason := _obstacle(activation):
             raise ValueError(f"int8: {reason}")
         shapes = [list(part.weight.shape) for part in parts]
         if not parts or any(len(shape) != 2 or 0 in shape or shape[1] != shapes[0][1] for shape in shapes):
             raise ValueError(f"int8: the weights have shapes {shapes}; they must be [outputs, inputs] of one input")
-        weights = [_floats(part.weight) for part in parts]
-        weight = torch.cat(weights) if len(parts) > 1 else weights[0]
-        self.outputs, self.inputs = weight.shape
-        self.blocks = _quantize(weight.contiguous())
+        self.outputs, self.inputs = sum(shape[0] for shape in shapes), shapes[0][1]
+        self.blocks = quantize([part.weight for part in parts])
+        check_shape("int8", "blocks", self.blocks, blocks_shape(self.outputs, self.inputs), "as quantize makes them")
         self.bias = torch.cat([_vector("a bias", part.bias, len(part.weight), 0) for part in parts])
         self.activation = _ACTIVATIONS[activation]
         self.norm, self.eps = None, 0.0
@@ -58,10 +80,10 @@ class Linear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """float32 [..., inputs] to [..., outputs]."""
-        _check_input("int8.Linear", "x", x)
+        check_input("int8.Linear", "x", x)
         check_shape("int8.Linear", "x", x, (*x.shape[:-1], self.inputs), "its last axis is the layer's inputs")
         if residual is not None:
-            _check_input("int8.Linear", "residual", residual)
+            check_input("int8.Linear", "residual", residual)
             check_shape("int8.Linear", "residual", residual, (*x.shape[:-1], self.outputs), "like the result")
         return _int8_linear(x, self.blocks, self.bias, self.norm, residual, self.eps, self.activation)
 
@@ -78,6 +100,7 @@ class Block:
         fc2: Its second.
         heads: Of attention, whose logits are scaled by `head_dim ** -0.5`.
         activation: One of transformers' names.
+        quantize: As for `Linear`.
     """
 
     def __init__(
@@ -91,9 +114,11 @@ class Block:
         fc2: nn.Linear,
         heads: int,
         activation: str,
+        quantize: Quantize = quantize,
     ) -> None:
-        first, second = Linear(*qkv, norm=norm1), Linear(fc1, norm=norm2, activation=activation)
-        layers = (first, Linear(out), second, Linear(fc2))
+        linear = partial(Linear, quantize=quantize)
+        layers = linear(*qkv, norm=norm1), linear(out), linear(fc1, norm=norm2, activation=activation), linear(fc2)
+        first, _, second, _ = layers
         self.width = width = first.inputs
         shapes = [[layer.outputs, layer.inputs] for layer in layers]
         wanted = [[3 * width, width], [width, width], [second.outputs, width], [width, second.outputs]]
@@ -109,7 +134,7 @@ class Block:
 
     def __call__(self, x: Tensor) -> Tensor:
         """float32 [frames, tokens, width] to a new tensor like it."""
-        _check_input("int8.Block", "x", x)
+        check_input("int8.Block", "x", x)
         if x.ndim != 3 or x.shape[2] != self.width:
             raise ValueError(f"int8.Block: x has shape {list(x.shape)}; it must be [frames, tokens, {self.width}]")
         return _int8_block(x, *self._arguments)
@@ -136,22 +161,14 @@ def _vector(name: str, x: Tensor | None, size: int, default: float) -> Tensor:
     return _floats(x)
 
 
-def _check_input(operator: str, name: str, x: Tensor) -> None:
+def check_input(operator: str, name: str, x: Tensor) -> None:
     check_dense(operator, name, x)
     if x.dtype != torch.float32 or not x.is_cpu:
         raise TypeError(f"{operator}: {name} is {x.dtype} on {x.device}; it must be torch.float32 on the CPU")
     refuse_gradients(operator, x)
 
 
-def _quantize(weight: Tensor) -> Tensor:
-    """float32 [outputs, inputs] to int32 [outputs / COLUMNS, inputs / DEPTH, 2 + DEPTH / 4, COLUMNS], rounded up."""
-    outputs, inputs = weight.shape
-    blocks = weight.new_empty(-(-outputs // COLUMNS), -(-inputs // DEPTH), 2 + DEPTH // 4, COLUMNS, dtype=torch.int32)
-    _run("int8_quantize", (address(weight), outputs, inputs, blocks.data_ptr()), weight)
-    return blocks
-
-
-def _run(name: str, params: tuple[Any, ...], beside: Tensor) -> None:
+def run_on_cpu(name: str, params: tuple[Any, ...], beside: Tensor) -> None:
     cpu = kernels("cpu")
     cpu.run(getattr(cpu.module, name), params, beside)
 
@@ -170,7 +187,7 @@ def _linear(
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     out = _linear_fake(x, blocks, bias)
     inputs = (x.shape[:-1].numel(), address(x), _norm(norm, eps), _layer(blocks, bias, x.shape[-1]), activation)
-    _run("int8_linear", (*inputs, 0 if residual is None else address(residual), out.data_ptr()), x)
+    run_on_cpu("int8_linear", (*inputs, 0 if residual is None else address(residual), out.data_ptr()), x)
     return out
 
 
@@ -195,7 +212,7 @@ def _block(x: Tensor, norm1: Tensor, norm2: Tensor, *rest: Any) -> Tensor:
     layers = map(_layer, weights[::2], weights[1::2], (width, width, width, len(weights[5])))
     params = (frames, tokens, heads, address(x), _norm(norm1, eps1), _norm(norm2, eps2), *layers, activation)
     if out.numel():
-        _run("int8_block", (*params, out.data_ptr()), x)
+        run_on_cpu("int8_block", (*params, out.data_ptr()), x)
     return out
 
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _DEFAULT_CACHE_GB = 10
 _SUFFIX = ".entry"
 _ABANDONED_AFTER_S = 3600
+_SOUND_DATE_NS = 10**18  # In 2001.
 _FAILURES = OSError, RuntimeError, SafetensorError  # Each library has its own way to say "gone" or "disk full".
 
 
@@ -31,7 +32,7 @@ def cache_home() -> Path:
 
 
 def cache_limit_bytes() -> int:
-    """How much each of the cache's folders for videos may hold."""
+    """How much each of the cache's folders for videos and models may hold."""
     given = os.environ.get("DIVID_CACHE_GB", str(_DEFAULT_CACHE_GB))
     try:
         if 0 <= float(given) < math.inf:
@@ -62,7 +63,7 @@ class DiskCache:
         """`read(file)` for the entry under `key`, or None if there is no sound one."""
         for entry in _entries(self.folder / key):
             try:
-                if content_hash(entry) != entry.stem:
+                if not self._is_sound(entry):
                     warnings.warn(f"{entry}: this cache file is damaged; computing it again", stacklevel=2)
                     entry.unlink()
                     continue
@@ -73,7 +74,7 @@ class DiskCache:
                 warnings.warn(f"{entry}: cannot use this cache file ({error}); computing it again", stacklevel=2)
                 continue
             with suppress(OSError):  # A read-only cache still serves.
-                os.utime(entry)
+                self._note_use(entry)
             return value
         return None
 
@@ -97,6 +98,7 @@ class DiskCache:
                     self._may_write = size + ahead
                 self._may_write -= size
             entry = self.folder / key / f"{content_hash(staged)}{_SUFFIX}"
+            self._note_use(staged)
             while staged.exists():
                 with suppress(FileNotFoundError):  # Another process may evict the folder in between.
                     with suppress(FileExistsError):
@@ -107,6 +109,15 @@ class DiskCache:
         finally:
             with suppress(OSError):
                 staged.unlink()
+
+    def _is_sound(self, entry: Path) -> bool:
+        return content_hash(entry) == entry.stem
+
+    def _note_use(self, entry: Path) -> None:
+        os.utime(entry)
+
+    def _last_use_ns(self, status: os.stat_result) -> int:
+        return status.st_mtime_ns
 
     def _prepare_folder(self) -> int:
         """Make the folder, and give the mode of what goes into it."""
@@ -120,13 +131,16 @@ class DiskCache:
     def _shrink_to(self, room: int) -> None:
         for partial in self.folder.glob(f"{PARTIAL_PREFIX}*"):  # Left by a process that was killed.
             with suppress(FileNotFoundError):
-                if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_S:
+                if (
+                    time.time() - max(partial.stat().st_mtime, self._last_use_ns(partial.stat()) / 1e9)
+                    > _ABANDONED_AFTER_S
+                ):
                     partial.unlink()
         entries = []
         for entry in (entry for folder in self.folder.iterdir() for entry in _entries(folder)):
             with suppress(FileNotFoundError):
                 status = entry.stat()
-                entries.append((status.st_mtime_ns, status.st_size, entry))
+                entries.append((self._last_use_ns(status), status.st_size, entry))
         used = sum(size for _, size, _ in entries)
         for _, size, entry in sorted(entries):
             if used <= room:
@@ -135,6 +149,22 @@ class DiskCache:
             with suppress(OSError):
                 entry.parent.rmdir()
             used -= size
+
+
+class MappedCache(DiskCache):
+    """For entries that are too large to hash at each use.
+
+    A sound one is dated long ago. Any write, or a copy, gives it today's date, and then it is hashed again.
+    """
+
+    def _is_sound(self, entry: Path) -> bool:
+        return entry.stat().st_mtime_ns == _SOUND_DATE_NS or super()._is_sound(entry)
+
+    def _note_use(self, entry: Path) -> None:
+        os.utime(entry, ns=(time.time_ns(), _SOUND_DATE_NS))
+
+    def _last_use_ns(self, status: os.stat_result) -> int:
+        return status.st_atime_ns
 
 
 def _entries(folder: Path) -> list[Path]:

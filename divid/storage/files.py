@@ -127,6 +127,15 @@ def write_rows(path: StrPath, rows: Iterable[object]) -> int:
         return sum(file.write(to_json(row, ensure_ascii=False) + "\n") > 0 for row in rows)
 
 
+def disk_state(path: Path) -> list[object]:
+    """What changes whenever a file does, or any file in a folder."""
+    statuses = {file.name: file.stat() for file in (sorted(path.iterdir()) if path.is_dir() else [path])}
+    return [
+        str(path.resolve()),
+        *((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()),
+    ]
+
+
 def content_hash(path: StrPath) -> str:
     """The SHA-256 of a file's bytes, in hexadecimal."""
     with as_path(path).open("rb") as file:

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from divid.data.datasets.video_folder import VideoFolder
 from divid.hub.errors import ModelError
+from divid.storage.files import disk_state
 from divid.tempgcap.candidates import Candidate, FilterLog
 from divid.tempgcap.recipe import Source
 from divid.tempgcap.runner import Runner, Step
-from divid.video.fingerprint import disk_state, fingerprint
+from divid.video.fingerprint import fingerprint
 from divid.video.read import read_frames
 
 T = TypeVar("T")

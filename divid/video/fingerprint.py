@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from divid.storage.disk_cache import DiskCache, cache_home, digest
-from divid.storage.files import content_hash
+from divid.storage.files import content_hash, disk_state
 from divid.video.arguments import checked_times
 from divid.video.local import LocalFile, local_path
 from divid.video.parts import checked_parts
@@ -25,15 +25,6 @@ def fingerprint(source: Source, *, times: Times | None = None) -> str:
     if times is not None:
         pieces += ["times", _hash(checked_times("times", times))]
     return hashlib.sha256("\n".join(pieces).encode()).hexdigest()
-
-
-def disk_state(path: Path) -> list[object]:
-    """What changes whenever a file does, or any file in a folder."""
-    statuses = {file.name: file.stat() for file in (sorted(path.iterdir()) if path.is_dir() else [path])}
-    return [
-        str(path.resolve()),
-        *((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()),
-    ]
 
 
 def cached_fingerprint(path: Path) -> str:

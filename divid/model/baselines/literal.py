@@ -36,6 +36,8 @@ class LiteralLayer(DividLayer):
     It uses library calls, one sequence at a time. Decoding reuses the turn's keyframes, as Divid's does.
     """
 
+    may_narrow_kv = False
+
     def attend_text(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, frames: Tensor, rotary: Rotary, context: ForwardContext
     ) -> Tensor:

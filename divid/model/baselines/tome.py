@@ -12,7 +12,7 @@ from divid.model.baselines.merging import match, merge, unit_sizes
 from divid.model.config import DividConfig
 from divid.model.int8_tower import Int8Tower, projections, with_layers
 from divid.model.tower import Connector, Tower, TowerKind
-from divid.ops.int8 import Linear
+from divid.ops.int8 import Linear, Quantize
 
 
 class ToMe(Merging):
@@ -82,11 +82,13 @@ class _Int8Steps(nn.Module):
 
     checkpoint = None
 
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, config: Any, quantize: Quantize) -> None:
         super().__init__()
         qkv, out = projections(layer)
-        self._qkv, self._out, self._fc2 = Linear(*qkv, norm=layer.layer_norm1), Linear(out), Linear(layer.mlp.fc2)
-        self._fc1 = Linear(layer.mlp.fc1, norm=layer.layer_norm2, activation=config.hidden_act)
+        linear = partial(Linear, quantize=quantize)
+        self._qkv, self._out = linear(*qkv, norm=layer.layer_norm1), linear(out)
+        self._fc1 = linear(layer.mlp.fc1, norm=layer.layer_norm2, activation=config.hidden_act)
+        self._fc2 = linear(layer.mlp.fc2)
 
     def qkv(self, hidden: Tensor) -> Tensor:
         return self._qkv(hidden.detach().float())

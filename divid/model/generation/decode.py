@@ -18,6 +18,7 @@ from divid.model.context import ForwardContext, Keyframes
 from divid.model.decoder import Embeddings
 from divid.model.kv_cache import DividCache
 from divid.model.packing import PackingRules, pack
+from divid.ops.int8_llm import Keys
 
 if TYPE_CHECKING:
     from divid.model.modeling import DividForConditionalGeneration as Model
@@ -29,9 +30,10 @@ class DecodePlan:
     def __init__(self, rules: PackingRules, cache: DividCache, keyframes: Keyframes) -> None:
         assert cache.kv is not None
         plan = pack(rules, [Sequence.of([0])] * len(cache.sequences), cache.kv.frames, cache, decoding=True)
-        self.context = ForwardContext(plan=plan, keyframes=keyframes, cached_keys=cache.keyframes)
+        self.context = ForwardContext(plan=plan, keyframes=keyframes, cached_keys=cache.keyframes, decoding=True)
         self.sequences = list(plan.sequences)  # as they are after the step
         self.graph_key: object = None  # of the graph that replays its steps; False once there has proved to be none
+        self.native_keys: Keys | None = None  # what a native step on a CPU reads
         self._text_config = rules.config.text_config
 
     def can_advance(self) -> bool:
@@ -56,6 +58,8 @@ def decode(model: "Model", caches: abc.Sequence[DividCache], tokens: Tensor, cud
     if logits is None:
         for cache in caches:
             cache.flush()
+        logits = model.cpu_step.run(model, tokens, plans)
+    if logits is None:
         logits = step(model, tokens, *(plan.context for plan in plans))
     for cache, plan, own in zip(caches, plans, tokens.clone().split([len(c.sequences) for c in caches]), strict=True):
         end_step(cache, plan, own)
