@@ -173,7 +173,7 @@ def temporal_attention(
 
 
 def frame_scores_by_head(q: Tensor, k: Tensor, frame_of_row: Tensor, layout: Layout) -> Tensor:
-    """[segments, heads, most frames]: `frame_scores` before its mean over heads. Unlike that, it has a gradient."""
+    """[segments, heads, most frames]: `frame_scores` before its mean over heads."""
     segments, scores = layout.segments, []
     most = max(len(segment.frames) for segment in segments)
     with torch.autocast(q.device.type, enabled=False):

@@ -23,6 +23,7 @@ from divid.model.shortlist import (
     differences,
     likely_frames,
     spaced_shortlist,
+    vote_gains,
     vote_logits,
 )
 
@@ -155,13 +156,19 @@ def shortlist(model: "Model", frames: Frames, ballot: Ballot) -> list[int]:
     if model.vote is None:
         singled_out = attended_frames(*(scores.cpu().numpy() for scores in (ballot.attention, ballot.neutral)))
     else:
-        singled_out = likely_frames(vote_logits(model.vote.weight.to(ballot.neutral.device), *ballot[1:]))
-    same_as = frames.same_as[own.start : own.stop]
-    if not config.joint_keyframes:
-        return [own[at] for at in spaced_shortlist(singled_out, same_as, config.shortlist)]
-    if own not in frames.differences:
-        frames.differences[own] = differences(frames.features[own.start : own.stop])
-    return [own[at] for at in covering_shortlist(singled_out, frames.differences[own], same_as, config.shortlist)]
+        gains = vote_gains(ballot.attention, ballot.neutral)
+        singled_out = likely_frames(vote_logits(model.vote.weight.to(gains.device), gains))
+    among = [at for at, frame in enumerate(own) if frame in frames.preferred]
+    among = among if len(among) >= config.shortlist else list(range(len(own)))
+    singled_out = [among.index(at) for at in singled_out if at in among]
+    same_as = [frames.same_as[own[at]] for at in among]
+    if config.joint_keyframes:
+        if own not in frames.differences:
+            frames.differences[own] = differences(frames.features[own.start : own.stop])
+        chosen = covering_shortlist(singled_out, frames.differences[own][among][:, among], same_as, config.shortlist)
+    else:
+        chosen = spaced_shortlist(singled_out, same_as, config.shortlist)
+    return [own[among[at]] for at in chosen]
 
 
 def run_voters(model: "Model", sequences: list[Sequence], frames: Frames, cache: DividCache | None) -> ForwardContext:

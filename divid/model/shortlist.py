@@ -4,10 +4,12 @@ Attention favours frames by their place, so only what a question adds to a neutr
 question about the whole video adds little to any one frame, and its shortlist spreads out.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -31,11 +33,15 @@ class LearnedVote(nn.Module):
         self.register_buffer("weight", torch.zeros(layers, heads))
 
 
-def vote_logits(weight: Tensor, attention: Tensor, neutral: Tensor) -> Tensor:
-    """[frames + 1], from two attentions [layers, heads, frames]. The last class is that no frame stands out."""
-    gains = (attention + 1e-5).log() - (neutral + 1e-5).log()
-    logits = (weight.float()[..., None] * gains).sum((0, 1))
-    return torch.cat([logits - logits.mean(), logits.new_full((1,), len(logits)).log()])
+def vote_gains(attention: Tensor, neutral: Tensor) -> Tensor:
+    """What a question's attention gains on the neutral question's. All three are [layers, heads, frames]."""
+    return (attention + 1e-5).log() - (neutral + 1e-5).log()
+
+
+def vote_logits(weight: Tensor, gains: Tensor) -> Tensor:
+    """[..., frames + 1], from `vote_gains`. The last class is that no frame stands out."""
+    logits = (weight.float()[..., None] * gains).sum((-3, -2))
+    return F.pad(logits - logits.mean(-1, keepdim=True), (0, 1), value=math.log(logits.shape[-1]))
 
 
 def likely_frames(logits: Tensor) -> list[int]:

@@ -10,15 +10,15 @@ import divid
 from divid.model import from_vlm
 from divid.training.distill.lesson import Lesson
 from divid.training.distill.run import distill
-from divid.training.distill.student import attempt
+from divid.training.distill.student import Attempt
 from divid.video.write import write_video
 from tests import tiny
 from tests.model import qwen
 from tests.model.test_conversion import make_llava, make_smolvlm, saved
 from tests.training import runs
 
-SMALL = ["data.takes=2", "data.variants=2", "data.answer_tokens=3", "train.steps=4", "train.save_every=2"]
-SMALL += ["model={num_frames: 8, shortlist: 2, int8_tower: false}"]
+SMALL = ["data.takes=2", "data.drills=1", "data.answer_tokens=3", "train.steps=4", "train.save_every=2"]
+SMALL += ["model={num_frames: 8, shortlist: 2, int8_tower: false}", "int8=false"]
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,11 @@ def overrides(folder, out, *changes, vlm=None):
     return [f"output={out}", f"vlm={vlm or folder / 'smolvlm'}", f"data.videos={folder / 'videos'}", *SMALL, *changes]
 
 
+def divergences(model, processor, lesson):
+    attempt = Attempt(model, processor, lesson)
+    return attempt.divergences(attempt.vote()[1])
+
+
 @pytest.fixture(scope="module")
 def done(folder):
     distill("default", overrides(folder, folder / "done"))
@@ -49,11 +54,9 @@ def test_the_student_comes_closer_to_its_teacher_and_only_its_own_weights_change
     distill("default", overrides(folder, out, "train.steps=24", "train.learning_rate=0.02", "train.save_every=0"))
     trained = divid.load(out)
     untrained, processor = from_vlm(folder / "smolvlm", num_frames=8, shortlist=2, int8_tower=False)
-    lessons = [Lesson.read(path) for path in out.glob("lessons/[0-9]*")]
+    lessons = [Lesson.read(path) for path in out.glob("lessons/?-?.*")]
     with torch.no_grad():
-        before, after = (
-            sum(attempt(m, processor, x).divergences.mean() for x in lessons) for m in (untrained, trained.model)
-        )
+        before, after = (sum(divergences(m, processor, x).mean() for x in lessons) for m in (untrained, trained.model))
     assert after < 0.8 * before
     weights = trained.model.state_dict()
     changed = {
@@ -82,7 +85,7 @@ def test_the_teacher_is_the_source_and_the_student_is_the_model_as_it_answers(fo
             inputs["voter_mask"] = torch.cat([inputs["voter_mask"], 0 * more], 1)
             logits[model].append(model(**inputs | {"attention_mask": None}, logits_to_keep=len(answer)).logits[0])
     assert lesson.divergences(torch.cat(logits[teacher])).abs().max() < 1e-5
-    tried = attempt(student.model, student.processor, lesson).divergences
+    tried = divergences(student.model, student.processor, lesson)
     torch.testing.assert_close(tried, lesson.divergences(torch.cat(logits[student.model])), atol=1e-5, rtol=0)
 
 
@@ -117,7 +120,7 @@ def test_shipped_weights_serve_their_own_source_alone(folder, done, tmp_path, mo
 @pytest.mark.parametrize("family", ["llava", *qwen.FAMILIES])
 def test_every_family_distils(folder, tmp_path, family):
     saved(make_llava(-1)[0], tmp_path / "vlm") if family == "llava" else qwen.save(family, tmp_path / "vlm")
-    changes = "train.steps=1", "data.takes=1", "train.gradient_checkpointing=true", "model.keyframe_grid=3"
+    changes = "train.steps=2", "data.takes=1", "int8=true", "train.gradient_checkpointing=true", "model.keyframe_grid=3"
     distill("default", overrides(folder, tmp_path / "out", *changes, vlm=tmp_path / "vlm"))
     loaded = divid.load(tmp_path / "out")
     assert loaded.model.model.correction.by_layer.any()

@@ -2,7 +2,7 @@
 # divid distill OUT --recipe smolvlm2 --vlm ID --videos FOLDER --pictures FOLDER
 base: default.yaml
 data:
-  takes: 52
+  takes: 20
   train:
     - cartoon-meadow.mp4
     - city-crossing.mp4
@@ -19,12 +19,6 @@ data:
     - warehouse-worker.mp4
   held_out:
     - cockatoo.mp4
-    - man-against-wall.mp4
     - man-at-desk.mp4
     - man-kneels-on-rug.mp4
     - park-acrobatics.mp4
-    - road-race.mp4
-    - screen-board-settings.mp4
-    - shuttle-in-orbit.mp4
-train:
-  precision: bf16

@@ -1,7 +1,8 @@
 """A lesson: one clip as the student gets it, some questions, and the teacher's answers. Its file is safetensors."""
 
 import json
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,31 +17,35 @@ from divid.training.distill.questions import Question
 
 _VERSION = 1
 _HEADER = "divid_lesson"
+_nothing = partial(torch.empty, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lesson:
-    """The tensors about answers hold all answers' tokens, one answer after the other."""
+    """The tensors about answers hold all answers' tokens, one answer after the other.
+
+    A drill is a lesson for the vote alone. It has no answers, and no frames in full.
+    """
 
     times: list[float]  # of the pictures
     duration: float
     size: Size
     questions: list[Question]
-    lengths: list[int]  # of the answers
-    fewer_frames: list[float]  # for a held-out lesson, each answer's divergence for the teacher on fewer frames
     coarse: Tensor  # the connector's output [frames, tokens, hidden]
-    full: Tensor
-    tokens: Tensor
-    top_tokens: Tensor  # [tokens, the teacher's likeliest]
-    top_log_probs: Tensor
+    full: Tensor = field(default_factory=_nothing)
+    lengths: list[int] = field(default_factory=list)  # of the answers
+    tokens: Tensor = field(default_factory=_nothing)
+    top_tokens: Tensor = field(default_factory=_nothing)  # [tokens, the teacher's likeliest]
+    top_log_probs: Tensor = field(default_factory=_nothing)
+    fewer_frames: list[float] = field(default_factory=list)  # if held out, the teacher's divergences on fewer frames
 
     def write(self, path: Path) -> None:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         tensors = {name: value.cpu().contiguous() for name, value in values.items() if isinstance(value, Tensor)}
         header = {name: value for name, value in values.items() if name not in tensors}
         header |= {"version": _VERSION, "questions": [astuple(question) for question in self.questions]}
-        with atomic_file(path) as partial:
-            save_file(tensors, partial, {_HEADER: json.dumps(header)})
+        with atomic_file(path) as staged:
+            save_file(tensors, staged, {_HEADER: json.dumps(header)})
 
     @classmethod
     def read(cls, path: Path) -> "Lesson":

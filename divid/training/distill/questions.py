@@ -111,11 +111,20 @@ def questions_for(inserts: list[Insert], prompts: Prompts, rng: random.Random) -
     questions += [Question(text, "open") for text in rng.sample(_OPEN, ordinary // 2)]
     for text in rng.sample(list(_CHOICES), 2):
         questions.append(Question(prompts.ask_question(text, rng.sample(_CHOICES[text], 4)), "open"))
-    for insert in inserts:
-        wording = rng.choice(_OF_A_SIGN if insert.is_sign else _OF_A_THING)
-        questions.append(Question(wording.format(insert.name), "detail", (insert.frames,)))
+    questions += [question for insert in inserts for question in _about(insert, 1, rng)]
     if len(inserts) > 1:
         pair = rng.sample(inserts, 2)
         text = prompts.ask_question(f"Which appears {rng.choice(('first', 'last'))}?", [f"The {i.name}" for i in pair])
         questions.append(Question(text, "order", tuple(insert.frames for insert in pair)))
     return questions
+
+
+def drill_questions(inserts: list[Insert], rng: random.Random) -> list[Question]:
+    """Those for which it is known which frames should stand out."""
+    whole = [Question(text, "whole") for text in rng.sample(_WHOLE, 2)]
+    return whole + [question for insert in inserts for question in _about(insert, 2, rng)]
+
+
+def _about(insert: Insert, count: int, rng: random.Random) -> list[Question]:
+    wordings = rng.sample(_OF_A_SIGN if insert.is_sign else _OF_A_THING, count)
+    return [Question(wording.format(insert.name), "detail", (insert.frames,)) for wording in wordings]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from divid.recipes.schema import PathText, Section, as_list
 from divid.training.settings import Share, TrainingRecipe, TrainSettings
@@ -18,7 +18,8 @@ class DataSettings(Section):
     train: Names = ()  # by default all that are not held out
     held_out: Names = ()  # by default every seventh
     takes: PositiveInt = 60  # windows of the training videos, each under a camera of its own
-    variants: PositiveInt = 3  # lessons from each take, which share its frames' work in the tower
+    variants: PositiveInt = 2  # lessons from each take, which share its frames' work in the tower
+    drills: NonNegativeInt = 4  # further variants for the vote alone, which need no teacher
     held_out_takes: PositiveInt = 8
     answer_tokens: PositiveInt = 24
 
@@ -41,5 +42,5 @@ class DistillRecipe(TrainingRecipe):
     vlm: PathText
     data: DataSettings
     model: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-    vote_weight: NonNegativeFloat = 0.03  # of the vote's loss, beside the KL divergence
+    int8: bool = True  # whether, on a CPU, the passes that need no gradient multiply in int8
     train: DistillTrainSettings = DistillTrainSettings()

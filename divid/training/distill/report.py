@@ -5,14 +5,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
+from divid.model.running import evaluating
 from divid.progress import track
 from divid.tables import markdown
 from divid.training.distill.lesson import Lesson
-from divid.training.distill.student import attempt
+from divid.training.distill.student import Attempt
 
 Outcome = tuple[str, float, bool | None]  # a question's group, its divergence, and whether its frames were seen in full
 
@@ -20,14 +19,15 @@ _GROUPS = {"whole": "ordinary", "open": "ordinary", "detail": "brief events", "o
 FOUND = "brief events found (%)"
 
 
-@torch.no_grad()
 def outcomes(
     model: DividForConditionalGeneration, processor: DividProcessor, lessons: Sequence[Path], *, control: bool = False
 ) -> list[Outcome]:
     found = list[Outcome]()
     for lesson in map(Lesson.read, track(lessons, "Testing on held-out videos")):
-        tried = attempt(model, processor, lesson, control=control)
-        for question, divergence, chosen in zip(lesson.questions, tried.divergences, tried.shortlists, strict=True):
+        with evaluating(model):
+            _, votes = (attempt := Attempt(model, processor, lesson)).vote()
+            divergences = attempt.divergences(votes, control=control)
+        for question, divergence, chosen in zip(lesson.questions, divergences, votes.shortlists, strict=True):
             seen = bool(set(chosen) & set(question.decisive[0])) if question.kind == "detail" else None
             found.append((_GROUPS[question.kind], float(divergence), seen))
     return found

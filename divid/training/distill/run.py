@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,21 +16,24 @@ from divid.model.conversion import from_vlm, reconfigured
 from divid.model.distilled import TRAINED, source_id, write_distilled
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
+from divid.ops.int8 import misfit
 from divid.progress import track
 from divid.recipes.reading import read_recipe
 from divid.searching.files import video_files
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath, as_path, write_json
 from divid.storage.versions import located
-from divid.training.distill import footage, report
+from divid.training.distill import footage, report, vote
 from divid.training.distill.lesson import Lesson
-from divid.training.distill.questions import Insert, questions_for
+from divid.training.distill.questions import Insert, drill_questions, questions_for
 from divid.training.distill.recipe import DataSettings, DistillRecipe
-from divid.training.distill.student import Student
+from divid.training.distill.student import Attempt, Student
 from divid.training.distill.teacher import Teacher, frames_of_equal_cost
 from divid.training.recipe_trainer import NAMES, RecipeTrainer
 from divid.video.fingerprint import fingerprint
 from divid.video.read import probe
+
+T = TypeVar("T")
 
 _REPORT = "report.json"
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp")
@@ -48,6 +51,8 @@ def distill(recipe_name: StrPath, overrides: Sequence[str]) -> dict[str, Any]:
         untrained, processor = from_vlm(recipe.vlm, dtype=recipe.train.dtype, **_untrained(recipe))
         student = reconfigured(untrained, distilled=True)
     del untrained
+    if recipe.int8 and not misfit():
+        student.use_int8()
     DistillTrainer(student, processor, recipe, videos).run()
     return read_json(as_path(recipe.output) / _REPORT)
 
@@ -78,7 +83,7 @@ class _Videos:
 
 
 class DistillTrainer(RecipeTrainer):
-    """Only the routers, the correction and the vote learn, and checkpoints hold only those."""
+    """Only the routers and the correction learn, and checkpoints hold only those. The vote is fitted to them after."""
 
     def __init__(
         self, model: DividForConditionalGeneration, processor: DividProcessor, recipe: DistillRecipe, videos: _Videos
@@ -91,13 +96,14 @@ class DistillTrainer(RecipeTrainer):
         if recipe.train.gradient_checkpointing:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         folder, data = as_path(recipe.output) / "lessons", recipe.data
-        self._lessons = [[folder / f"{n}-{v}.safetensors" for v in range(data.variants)] for n in range(data.takes)]
+        names = [*map(str, range(data.variants)), *(f"drill-{n}" for n in range(data.drills))]
+        self._takes = [[folder / f"{take}-{name}.safetensors" for name in names] for take in range(data.takes)]
         self._held_out = [
-            [folder / f"held-out-{n}-{v}.safetensors" for v in range(3)] for n in range(len(videos.held_out))
+            [folder / f"held-out-{take}-{n}.safetensors" for n in range(2)] for take in range(len(videos.held_out))
         ]
-        self._student = Student(model, processor, recipe.vote_weight)
+        lessons = [path for paths in self._takes for path in paths[: data.variants]]
         super().__init__(
-            self._student, recipe, [path for own in self._lessons for path in own], _collate, validates=True
+            Student(model, processor), recipe, lessons, _collate, validates=recipe.train.validate_every > 0
         )
 
     def inputs(self) -> dict[str, str]:
@@ -110,10 +116,9 @@ class DistillTrainer(RecipeTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Each process first makes its share of the lessons that are missing."""
-        takes = [(paths, False, n) for n, paths in enumerate(self._lessons)]
+        takes = [(paths, False, n) for n, paths in enumerate(self._takes)]
         takes += [(paths, True, n) for n, paths in enumerate(self._held_out)]
-        own = takes[self.args.process_index :: self.args.world_size]
-        if missing := [take for take in own if not all(path.exists() for path in take[0])]:
+        if missing := [take for take in self._share(takes) if not all(path.exists() for path in take[0])]:
             model = self._converted.to(self.args.device).eval()
             teacher = Teacher(model, self._processor, self._recipe.data.answer_tokens)
             for paths, held_out, number in track(missing, "Asking the teacher"):
@@ -125,8 +130,14 @@ class DistillTrainer(RecipeTrainer):
         return output
 
     def validate(self) -> dict[str, float]:
-        self._student.update_vote()
-        return self._figures(self._converted)
+        model, known = self._converted, list[vote.Example]()
+        own = self._share([(take, path) for take, paths in enumerate(self._takes) for path in paths])
+        for take, path in track(own, "Fitting the vote"):
+            with self.accelerator.autocast():
+                known += vote.examples(take, lesson := Lesson.read(path), Attempt(model, self._processor, lesson))
+        assert model.vote is not None
+        model.vote.weight.copy_(vote.fit(self.gather(known)))
+        return self._figures(model)
 
     def export(self, folder: Path) -> None:
         # The source's weights are taken again, in the precision that they came in.
@@ -150,25 +161,30 @@ class DistillTrainer(RecipeTrainer):
         donors = others + videos.pictures * (not held_out) * max(len(others) // 8, 1)
         for variant, path in enumerate(paths):
             clip, inserts = base, list[Insert]()
-            if variant or len(paths) == 1:
+            if variant or self._recipe.data.variants == 1:
                 clip = base if held_out else footage.rearranged(base, pictures, rng)
                 clip, inserts = footage.with_inserts(clip, pictures, donors, teacher.name, rng)
-            questions = questions_for(inserts, self._processor.prompts, rng)
-            if not path.exists():
-                teacher.lesson(clip, questions, held_out=held_out).write(path)
+            if held_out or variant < self._recipe.data.variants:
+                lesson = teacher.lesson(clip, questions_for(inserts, self._processor.prompts, rng), held_out=held_out)
+            else:
+                lesson = teacher.drill(clip, drill_questions(inserts, rng))
+            lesson.write(path)
         teacher.forget()
 
+    def _share(self, items: list[T]) -> list[T]:
+        return items[self.args.process_index :: self.args.world_size]
+
     def _figures(self, model: DividForConditionalGeneration, *, control: bool = False) -> dict[str, float]:
-        own = [path for paths in self._held_out for path in paths][self.args.process_index :: self.args.world_size]
+        own = self._share([path for paths in self._held_out for path in paths])
         with self.accelerator.autocast():
-            return report.figures(self.gather(report.outcomes(model.eval(), self._processor, own, control=control)))
+            return report.figures(self.gather(report.outcomes(model, self._processor, own, control=control)))
 
     def _report(self) -> None:
         model, count = self._converted, frames_of_equal_cost(self._converted)
-        after = {name[5:]: value for name, value in self.state.log_history[-1].items() if name.startswith("eval_")}
+        before = reconfigured(model, fresh=True, distilled=False)
         figures = {
-            "before": self._figures(reconfigured(model, fresh=True, distilled=False)),
-            "after": after or self.validate(),
+            "before": self._figures(before.use_int8() if model.in_int8 else before),
+            "after": self.validate(),
             "after, with keyframes' copies in place of the other frames": self._figures(model, control=True),
             f"the source on {count} frames": report.figures(
                 report.on_fewer_frames([path for paths in self._held_out for path in paths], count)
@@ -180,7 +196,7 @@ class DistillTrainer(RecipeTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
         """Trainer loads this leniently, so the frozen weights need not be in it."""
-        learning = {name: weight.detach() for name, weight in self._student.named_parameters() if weight.requires_grad}
+        learning = {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
         (folder := Path(output_dir or self.folder.staging)).mkdir(parents=True, exist_ok=True)
         save_file({name: weight.cpu().clone() for name, weight in learning.items()}, folder / "model.safetensors")
 

@@ -1,11 +1,9 @@
-"""The converted model on a lesson: it votes, sees its shortlist, and is led through the teacher's answers."""
+"""The converted model on a lesson: it sees a shortlist for each question, and is led through the teacher's answers."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from divid.model.batch import IGNORED, Sequence, Text
@@ -14,93 +12,88 @@ from divid.model.keyframes import encode_keyframes
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.prefill import Ballot, Votes, ballots, prefill, run_voters, shortlist
 from divid.model.processing import DividProcessor
-from divid.model.shortlist import vote_logits
+from divid.model.running import evaluating
+from divid.model.shortlist import covering_shortlist, differences
 from divid.training.distill.lesson import Lesson
-from divid.training.distill.questions import Question
-
-_VOTE_SCALE = 4  # The vote's weights must grow larger than the others, at the same learning rate.
 
 
-class Attempt(NamedTuple):
-    """By question."""
+class Attempt:
+    """The passes of `model` on one lesson. Lists go by question."""
 
-    divergences: Tensor
-    ballots: list[Ballot]
-    shortlists: list[list[int]]
+    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor, lesson: Lesson) -> None:
+        builder = processor.builder
+        times = processor.reader.times(lesson.times, size=lesson.size, durations=[lesson.duration])
+        shown = builder.video(times)
+        self._model, self._lesson = model, lesson
+        self._video = Sequence.video_of(shown.ids, shown.lead_tokens, len(times), times.framing)
+        coarse, full = (features.to(model.device, model.dtype) for features in (lesson.coarse, lesson.full))
+        self._frames = Frames(coarse, [self._video], source=full)
+        if len(full):
+            self._frames.full.put(list(self._video.frames), [full])
+        asked = [np.array(builder.question(question.text).ids) for question in lesson.questions]
+        self._prompts = [Text(tokens, np.ones(len(tokens), bool)) for tokens in asked]
 
+    def vote(self) -> tuple[list[Ballot], Votes]:
+        """As when the model answers."""
+        with evaluating(self._model):
+            context = run_voters(self._model, list(map(self._video.then, self._prompts)), self._frames, None)
+            cast = ballots(context, context.neutral_scores)
+            return cast, Votes([shortlist(self._model, self._frames, one) for one in cast], context.neutral_scores)
 
-def attempt(
-    model: DividForConditionalGeneration, processor: DividProcessor, lesson: Lesson, *, control: bool = False
-) -> Attempt:
-    """With `control`, the vote is as usual, and then each coarse frame is replaced by that of its nearest keyframe."""
-    builder = processor.builder
-    times = processor.reader.times(lesson.times, size=lesson.size, durations=[lesson.duration])
-    shown = builder.video(times)
-    video = Sequence.video_of(shown.ids, shown.lead_tokens, len(times), times.framing)
-    coarse, full = (features.to(model.device, model.dtype) for features in (lesson.coarse, lesson.full))
-    frames = Frames(coarse, [video], source=full)
-    frames.full.put(list(video.frames), [full])
+    def ideal_votes(self) -> Votes:
+        """Those of a vote that finds every insert. Every third question about one goes without it instead.
 
-    asked = [np.array(builder.question(question.text).ids) for question in lesson.questions]
-    prompts = [Text(tokens, np.ones(len(tokens), bool)) for tokens in asked]
-    context = run_voters(model, [video.then(prompt) for prompt in prompts], frames, None)
-    votes = ballots(context, context.neutral_scores)
-    with torch.no_grad():
-        shortlists = [
-            shortlist(model, frames, Ballot(b.frames, b.attention.detach(), b.neutral.detach())) for b in votes
-        ]
-    neutral = {layer: scores.detach() for layer, scores in context.neutral_scores.items()}
+        The temporal branch alone then shows what is asked about, so it cannot learn to be ignored.
+        """
+        config, questions, frames = self._model.config, self._lesson.questions, self._frames
+        inserts = sorted({run[0] for question in questions for run in question.decisive})
+        usual, found = (
+            covering_shortlist(singled_out, differences(frames.features), frames.same_as, config.shortlist)
+            for singled_out in ([], inserts)
+        )
+        shortlists = [found if one.decisive and at % 3 else usual for at, one in enumerate(questions)]
+        if config.num_keyframes < config.shortlist:  # Layers choose, and compare with the neutral question to do so.
+            return Votes(shortlists, {layer: x.clone() for layer, x in self.vote()[1].neutral_scores.items()})
+        alike = torch.ones(1, len(frames), device=frames.device)
+        return Votes(shortlists, dict.fromkeys(range(config.text_config.num_hidden_layers), alike))
 
-    sequences = []
-    for prompt, answer in zip(prompts, lesson.answers(), strict=True):
-        sequence = video.then(prompt + Text(np.array(answer), np.zeros(len(answer), bool)))
-        sequences.append(replace(sequence, labels=np.r_[np.full(len(sequence.tokens) - len(answer), IGNORED), answer]))
+    def divergences(self, votes: Votes, *, control: bool = False) -> Tensor:
+        """From the teacher. With `control`, each coarse frame is replaced by that of its nearest keyframe."""
+        sequences = []
+        for prompt, answer in zip(self._prompts, self._lesson.answers(), strict=True):
+            sequence = self._video.then(prompt + Text(np.array(answer), np.zeros(len(answer), bool)))
+            labels = np.r_[np.full(len(sequence.tokens) - len(answer), IGNORED), answer]
+            sequences.append(replace(sequence, labels=labels))
+        if not control:
+            return self._lesson.divergences(self._logits(sequences, votes, self._frames))
+        logits = dict[int, Tensor]()
+        for chosen in set(map(tuple, votes.shortlists)):
+            own = [at for at, other in enumerate(votes.shortlists) if tuple(other) == chosen]
+            nearest = [min(chosen, key=lambda keyframe: abs(keyframe - frame)) for frame in self._video.frames]
+            copies = Frames(self._frames.features[nearest], [self._video])
+            each = self._logits(
+                [sequences[at] for at in own], replace(votes, shortlists=[[*chosen]] * len(own)), copies
+            )
+            logits.update(zip(own, each.split([self._lesson.lengths[at] for at in own]), strict=True))
+        return self._lesson.divergences(torch.cat([logits[at] for at in sorted(logits)]))
 
-    def logits(own: list[Sequence], chosen: list[list[int]], seen: Frames) -> Tensor:
-        with torch.no_grad():  # Nothing that learns is in the keyframes' pass.
-            keyframes = encode_keyframes(model, own, frames, chosen, None)
+    def _logits(self, sequences: list[Sequence], votes: Votes, seen: Frames) -> Tensor:
+        with evaluating(self._model):  # Nothing that learns is in the keyframes' pass.
+            keyframes = encode_keyframes(self._model, sequences, self._frames, votes.shortlists, None)
         torch.clear_autocast_cache()
-        predicted = prefill(model, own, seen, None, Votes(chosen, neutral), keyframes, np.zeros(0, np.int64))[
-            0
-        ].predicted
-        assert predicted is not None
-        return predicted
-
-    if not control:
-        return Attempt(lesson.divergences(logits(sequences, shortlists, frames)), votes, shortlists)
-    each = []
-    for sequence, chosen in zip(sequences, shortlists, strict=True):
-        nearest = [min(chosen, key=lambda keyframe: abs(keyframe - frame)) for frame in video.frames]
-        each.append(logits([sequence], [chosen], Frames(coarse[nearest], [video])))
-    return Attempt(lesson.divergences(torch.cat(each)), votes, shortlists)
+        keyframes = replace(keyframes, tables=[table.clone() for table in keyframes.tables])
+        logits, _ = prefill(self._model, sequences, seen, None, votes, keyframes, np.zeros(0, np.int64))
+        assert logits.predicted is not None
+        return logits.predicted
 
 
 class Student(nn.Module):
-    """What the trainer trains. The vote is a parameter here, and the model's buffer follows it."""
+    """What the trainer trains. Its loss is the mean KL divergence from the teacher."""
 
-    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor, vote_weight: float) -> None:
+    def __init__(self, model: DividForConditionalGeneration, processor: DividProcessor) -> None:
         super().__init__()
-        assert model.vote is not None
-        self.model, self._processor, self._vote_weight = model, processor, vote_weight
-        self.vote = nn.Parameter(model.vote.weight.float() / _VOTE_SCALE)
+        self.model, self._processor = model, processor
 
     def forward(self, lessons: list[Lesson]) -> dict[str, Tensor]:
-        self.update_vote()
-        losses = []
-        for lesson in lessons:
-            tried = attempt(self.model, self._processor, lesson)
-            votes = [self._vote_loss(*pair) for pair in zip(lesson.questions, tried.ballots, strict=True)]
-            losses.append(tried.divergences.mean() + self._vote_weight * torch.stack(votes).sum() / 4)
-        return {"loss": torch.stack(losses).mean()}
-
-    @torch.no_grad()
-    def update_vote(self) -> None:
-        assert self.model.vote is not None
-        self.model.vote.weight.copy_(_VOTE_SCALE * self.vote)
-
-    def _vote_loss(self, question: Question, ballot: Ballot) -> Tensor:
-        log_probs = F.log_softmax(vote_logits(_VOTE_SCALE * self.vote, ballot.attention, ballot.neutral), 0)
-        if question.kind == "open":
-            return 0 * log_probs[0]
-        wanted = question.decisive or [[-1]]
-        return -torch.stack([log_probs[list(frames)].logsumexp(0) for frames in wanted]).mean()
+        attempts = [Attempt(self.model, self._processor, lesson) for lesson in lessons]
+        return {"loss": torch.stack([one.divergences(one.ideal_votes()).mean() for one in attempts]).mean()}

@@ -33,6 +33,8 @@ class Teacher:
 
     def __init__(self, student: DividForConditionalGeneration, processor: DividProcessor, answer_tokens: int) -> None:
         self._student, self._model = student, reconfigured(student, fresh=True, **_FULL).eval()
+        if student.in_int8:
+            self._model.use_int8()
         self._reader, self._most = processor.reader, answer_tokens
         self._builder = replace(processor.builder, frame_tokens=self._model.method.frame_tokens())
         self._seen: dict[tuple[bytes, int], Tensor] = {}
@@ -40,20 +42,25 @@ class Teacher:
     def forget(self) -> None:
         self._seen.clear()
 
-    @torch.no_grad()
+    @torch.inference_mode()
+    def drill(self, clip: Clip, questions: list[Question]) -> Lesson:
+        return Lesson(
+            times=clip.times.tolist(),
+            duration=float(clip.duration),
+            size=(clip.frames.shape[1], clip.frames.shape[2]),
+            questions=questions,
+            coarse=self._features(clip, self._student.tower.coarse_size),
+        )
+
+    @torch.inference_mode()
     def lesson(self, clip: Clip, questions: list[Question], *, held_out: bool) -> Lesson:
         tower, times = self._student.tower, self._reader.times_of(clip)
         full, texts = self._features(clip, tower.size), [question.text for question in questions]
         answers, logits = self._answer(full, times, texts, self._most)
         top = logits.float().log_softmax(1).topk(min(_TOP_TOKENS, logits.shape[1]))
-        lesson = Lesson(
-            times=clip.times.tolist(),
-            duration=float(clip.duration),
-            size=(clip.frames.shape[1], clip.frames.shape[2]),
-            questions=questions,
+        lesson = replace(
+            self.drill(clip, questions),
             lengths=list(map(len, answers)),
-            fewer_frames=[],
-            coarse=self._features(clip, tower.coarse_size),
             full=full,
             tokens=torch.tensor([token for answer in answers for token in answer]),
             top_tokens=top.indices,
@@ -68,7 +75,7 @@ class Teacher:
         _, logits = self._answer(full[few], few_times, texts, self._most, answers)
         return replace(lesson, fewer_frames=lesson.divergences(logits).tolist())
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def name(self, picture: Image.Image) -> str:
         """A few words for what the picture shows."""
         clip = self._reader.read(picture)
