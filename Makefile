@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS := 5.17.*
 LMMS_EVAL := lmms-eval==0.7.3 evaluate sacrebleu
 LMMS_EVAL_NEEDS := aiohttp colorama 'filelock<4' loguru lxml portalocker pytablewriter pytz requests tabulate tenacity
+OPENVINO := openvino nncf cloudpickle joblib narwhals natsort pydot scikit-learn scipy tabulate threadpoolctl
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -14,7 +15,7 @@ override VIDEO := $(value VIDEO)
 override QUESTION := $(value QUESTION)
 export VIDEO QUESTION
 
-.PHONY: demo test test-oldest test-torchao test-lmms-eval lint format bench example gpu-check release-check
+.PHONY: demo test test-oldest test-torchao test-lmms-eval lint format bench bench-openvino example gpu-check release-check
 
 demo: .venv/base
 	@$(BIN)/python examples/demo.py "$$VIDEO" "$$QUESTION"
@@ -55,6 +56,13 @@ format: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m pytest --benchmark-quiet $(or $(ARGS),benchmarks)
+
+# Apart from .venv, and without OpenVINO's telemetry package.
+bench-openvino: .venv/dev
+	test -d .venv/openvino || { $(PIP) --target .venv/openvino.partial --upgrade --no-deps $(OPENVINO) \
+		&& mv .venv/openvino.partial .venv/openvino; }
+	PYTHONPATH=$(CURDIR)/.venv/openvino $(BIN)/python -m pytest --benchmark-quiet benchmarks/test_openvino.py \
+		--video "$$VIDEO" $(ARGS)
 
 example: .venv/dev
 	@test -f "examples/$(NAME).py" || { echo "give NAME= one of: $(basename $(notdir $(wildcard examples/*.py)))"; exit 2; }

@@ -16,6 +16,7 @@ SMALL = {"heads": 2, "kv_heads": 1, "head_dim": 64, "frames": 4, "vocabulary": 5
 
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="a JSON file, in which this run's tables replace older ones")
+    parser.addoption("--video", type=Path, help="an MP4, for the comparison with OpenVINO")
     parser.addoption("--untimed", action="store_true", help="check the operators at full size, in a single round")
     parser.addoption("--small", action="store_true", help="tiny sizes: the code runs, and no time means anything")
 

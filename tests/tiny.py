@@ -18,6 +18,7 @@ VOCABULARY = 256 + len(SPECIAL)
 FRAME_SIZE = 16
 LAZY = {"contextual_keyframes": True, "shortlist": 3, "selection": "debiased", "change_threshold": 12.0}
 JOINT = LAZY | {"joint_keyframes": True}
+DISTILLED = JOINT | {"distilled": True}
 
 
 def tokenizer(chat_template=CHATML):
@@ -63,6 +64,8 @@ def build(seed=0, *, scramble=True, llm="qwen2", text=None, vision="siglip_visio
     with torch.no_grad():
         for weight in model.parameters() if scramble else ():
             weight += torch.randn_like(weight) * (weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)
+        if scramble and model.vote is not None:
+            model.vote.weight.normal_()
     return model, processor
 
 

@@ -9,6 +9,7 @@ import torch
 
 from divid.bench.llm import answering
 from divid.bench.operators import compare, whole_step
+from divid.bench.rates import rates
 from divid.bench.setting import Setting
 from divid.bench.shapes import PATCHES, videos_of
 from divid.progress import progress, track
@@ -23,7 +24,7 @@ class Table(NamedTuple):
 
 
 def measure(setting: Setting, only: str | None = None) -> list[Table]:
-    """Both tables, or `only` one."""
+    """All tables, or `only` one."""
     needed = 4 * 10 * setting.frames * PATCHES * setting.hidden  # The long shape's frames, in float32.
     if 2 * needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise ValueError(
@@ -36,8 +37,11 @@ def measure(setting: Setting, only: str | None = None) -> list[Table]:
         Table("kernels", "One layer's operators, beside the fastest composition of library calls.", _kernels(setting)),
         Table("model", model, _model(setting)),
     ]
+    if not setting.on_gpu:
+        caption = "An LLM of the default model's size on 32 frames, beside what this machine's memory and cores allow."
+        tables.append(Table("rates", caption, _rates(setting)))
     if only not in (None, *(table.name for table in tables)):
-        raise ValueError(f"only is {only!r}; choose kernels or model")
+        raise ValueError(f"only is {only!r}; choose from {', '.join(table.name for table in tables)}")
     if not setting.on_gpu and torch.get_num_threads() > 1 and not has_its_cores():
         warnings.warn("other programs are using the cores, so one thread is timed, by its CPU time", stacklevel=1)
         torch.set_num_threads(1)
@@ -52,4 +56,10 @@ def _kernels(setting: Setting) -> Iterator[Row]:
 def _model(setting: Setting) -> Iterator[Row]:
     with progress("Timing the model"):
         rows = answering(setting, rounds=3 if setting.on_gpu else 1)
+    yield from rows
+
+
+def _rates(setting: Setting) -> Iterator[Row]:
+    with progress("Timing prefill and decode"):
+        rows = rates(setting)
     yield from rows

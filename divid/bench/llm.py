@@ -1,6 +1,7 @@
 """The language model beside its rivals, from the tower's features on."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,17 @@ from divid.tables import Row
 from divid.timing import Clock, Job, first_run, model_clock, race, time_inside, undisturbed
 
 MODELS = {"Divid": "divid", "Divid as written": "literal", "Slow-Fast": "slow_fast", "Full": "full"}
+IN_INT8 = {"Divid, int8": "divid", "Full, int8": "full"}
 _CPU_LAYERS = 2  # One like the 26 that are left out, and the last, which skips the video's tokens.
 
 
-@torch.no_grad()
 def first_token(model: Model, inputs: Mapping[str, Any]) -> Any:
-    return model(**inputs, use_cache=True, logits_to_keep=1)
+    with _without_gradients(model):
+        return model(**inputs, use_cache=True, logits_to_keep=1)
+
+
+def _without_gradients(model: Model) -> AbstractContextManager[object]:
+    return torch.inference_mode() if model.in_int8 else torch.no_grad()
 
 
 class _Asker:
@@ -45,15 +51,18 @@ class _Asker:
         self._kv.frames.projected.clear()
         return self.further()
 
-    @torch.no_grad()
     def step(self) -> None:
-        self._model(self._token, cache=self._answering, cuda_graph=self._replays)
+        with _without_gradients(self._model):
+            self._model(self._token, cache=self._answering, cuda_graph=self._replays)
 
 
 def answering(setting: Setting, *, rounds: int = 1) -> list[Row]:
-    """A row for each of `MODELS`, with 28 layers. A CPU runs two, and its times are scaled up."""
+    """A row for each of `MODELS`, with 28 layers. A CPU runs two, and its times are scaled up; it adds `IN_INT8`."""
     layers = LAYERS if setting.on_gpu else _CPU_LAYERS
-    models = build_all({name: config_of(setting, layers, framework=kind) for name, kind in MODELS.items()}, setting)
+    kinds = MODELS | (IN_INT8 if setting.has_int8 else {})
+    models = build_all({name: config_of(setting, layers, framework=kind) for name, kind in kinds.items()}, setting)
+    for name in kinds.keys() - MODELS:
+        models[name].use_int8()
     clock = model_clock(setting.device) if setting.on_gpu else _scaled_clock(models.values(), setting)
     askers = {name: _Asker(model, setting, clock) for name, model in models.items()}  # Ours pays for a cold start.
     for name, asker in askers.items():
@@ -65,7 +74,7 @@ def answering(setting: Setting, *, rounds: int = 1) -> list[Row]:
             assert_agree(results, [expected] * len(results), setting.dtype)
         asker.step()
 
-    def best(job: str, rounds: int, names: Iterable[str] = MODELS) -> dict[str, float]:
+    def best(job: str, rounds: int, names: Iterable[str] = kinds) -> dict[str, float]:
         jobs, what = {name: getattr(askers[name], job) for name in names}, f"the model ({job.replace('_', ' ')})"
         with undisturbed(what, setting.device):
             return race(jobs, clock, seconds=0.5 * setting.on_gpu, rounds=rounds, warm_up=False, confirm=what)

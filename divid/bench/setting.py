@@ -8,6 +8,7 @@ import torch
 
 from divid import __version__
 from divid.hub.checkpoints import choose_device
+from divid.ops import int8
 from divid.ops.backends import misfit
 from divid.ops.diagnosis import describe_build
 
@@ -57,6 +58,11 @@ class Setting:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def has_int8(self) -> bool:
+        """Whether a model in this setting can run in int8."""
+        return self.device.type == "cpu" and self.dtype == torch.float32 and not int8.misfit()
 
     def describe(self) -> dict[str, Any]:
         """What a figure must be quoted with."""

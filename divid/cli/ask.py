@@ -2,12 +2,14 @@
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from divid.cli.options import AsJson, Device, Encoder, Frames, Model, Settings, VideoPath, parse_settings
+from divid.cli.options import AsJson, Device, Encoder, Frames, Model, Settings, VideoPath, parse_settings, starting
 
 if TYPE_CHECKING:
     from divid.inference.answer import Answer
@@ -20,7 +22,8 @@ Focus = Annotated[bool, typer.Option(help="In a long video, show each question t
 Plot = Annotated[Path | None, typer.Option(help="Draw the evidence into this .png or .svg file.")]
 
 
-def _open(
+@contextmanager
+def _opened(
     path: Path,
     texts: list[str],
     plot: Path | None,
@@ -30,7 +33,7 @@ def _open(
     frames: int | None,
     window: tuple[str | None, str | None],
     **options: Any,
-) -> "Video":
+) -> "Iterator[Video]":
     """Refuse what can be refused at once, before PyTorch and the model take their seconds to load."""
     from divid.data.values import to_seconds
     from divid.plots.figure import check_figure_path
@@ -45,9 +48,12 @@ def _open(
     with located("--start and --end"):
         start, end = (None if time is None else to_seconds(time) for time in window)
     read_frames(path, 1, size=(16, 16), start=start, end=end)
-    from divid.inference.settings import load_with
+    with starting():
+        from divid.inference.settings import load_with
 
-    return load_with(model, given, device=device).open(path, frames=frames, start=start, end=end, **options)
+        loaded = load_with(model, given, device=device)
+    with loaded.caching_last():
+        yield loaded.open(path, frames=frames, start=start, end=end, **options)
 
 
 def _finish(video: "Video", answers: "list[Answer]", plot: Path | None) -> None:
@@ -79,15 +85,16 @@ def ask(
 ) -> None:
     """Answer questions about a video."""
     opening = {"cache": cache, "focus": focus, "encoder": encoder}
-    video = _open(path, questions, plot, model, device, settings, frames, (start, end), **opening)
-    if len(questions) == 1 and not as_json:
-        options = {"max_new_tokens": max_new_tokens}
-        answers = [video.ask(questions[0], stream=lambda text: print(text, end="", flush=True), **options)]
-        print()
-    else:
-        answers = video.ask_many(questions, max_new_tokens=max_new_tokens)
-        for answer in answers:
-            print(json.dumps(answer.to_dict()) if as_json else f"Q: {answer.question}\nA: {answer.text}")
+    with _opened(path, questions, plot, model, device, settings, frames, (start, end), **opening) as video:
+        if len(questions) == 1 and not as_json:
+            options = {"max_new_tokens": max_new_tokens}
+            answers = [video.ask(questions[0], stream=lambda text: print(text, end="", flush=True), **options)]
+            print(flush=True)
+        else:
+            answers = video.ask_many(questions, max_new_tokens=max_new_tokens)
+            for answer in answers:
+                shown = json.dumps(answer.to_dict()) if as_json else f"Q: {answer.question}\nA: {answer.text}"
+                print(shown, flush=True)
     _finish(video, answers, plot)
 
 
@@ -108,9 +115,10 @@ def ground(
 ) -> None:
     """Find when things happen in a video."""
     opening = {"cache": cache, "focus": focus, "encoder": encoder}
-    video = _open(path, queries, plot, model, device, settings, frames, (start, end), **opening)
-    answers = video.ground_many(queries)
-    for answer in answers:
-        found = ", ".join(f"{a:.1f} to {b:.1f} s" for a, b in answer.spans) or f"no span in {answer.text!r}"
-        print(json.dumps(answer.to_dict()) if as_json else f"{answer.question}: {found} (from {answer.source})")
+    with _opened(path, queries, plot, model, device, settings, frames, (start, end), **opening) as video:
+        answers = video.ground_many(queries)
+        for answer in answers:
+            found = ", ".join(f"{a:.1f} to {b:.1f} s" for a, b in answer.spans)
+            shown = json.dumps(answer.to_dict()) if as_json else f"{answer.question}: {found} (from {answer.source})"
+            print(shown, flush=True)
     _finish(video, answers, plot)

@@ -4,11 +4,7 @@ from typing import Annotated
 
 import typer
 
-from divid.cli.options import (
-    AsJson,
-    Device,
-    Dtype,
-)
+from divid.cli.options import AsJson, Device
 from divid.storage.files import to_json
 
 
@@ -17,9 +13,9 @@ def bench(
     kv_heads: Annotated[int, typer.Option(help="Heads of K and V.")] = 2,
     head_dim: Annotated[int, typer.Option(help="The size of a head.")] = 128,
     frames: Annotated[int, typer.Option(help="Frames of the video.")] = 128,
-    dtype: Dtype = None,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the device's.")] = None,
     device: Device = None,
-    only: Annotated[str | None, typer.Option(help="kernels or model; by default both.")] = None,
+    only: Annotated[str | None, typer.Option(help="kernels, model or, on a CPU, rates; by default all.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the kernels and the model beside their rivals on this machine, with random weights."""

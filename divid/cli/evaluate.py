@@ -141,7 +141,8 @@ def compare(
     out: Annotated[Path, typer.Option(help="A new folder, or that of a run to resume or to add to.")],
     model: Model = None,
     method: Annotated[
-        list[str] | None, typer.Option(help="full, slow_fast, divid, aks, tome or aim. Repeat it; by default all.")
+        list[str] | None,
+        typer.Option(help="divid, fewer_frames, full, slow_fast, aks, tome or aim. Repeat it; by default all."),
     ] = None,
     vary: Annotated[
         list[str] | None,

@@ -1,6 +1,9 @@
 """The arguments and options that several commands share."""
 
+import gc
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,12 +11,12 @@ import typer
 from typer.core import TyperCommand
 
 VideoPath = Annotated[Path, typer.Argument(metavar="VIDEO", help="A video, an image, or a folder of frames.")]
-Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-256M.")]
+Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by default a converted SmolVLM2-500M.")]
 Frames = Annotated[int | None, typer.Option(min=1, help="How many frames to read; by default the model's number.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by default a GPU if there is one.")]
 Encoder = Annotated[str | None, typer.Option(help="The SigLIP model that indexes; by default SigLIP2-base at 224 px.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON: one object a result, one a line.")]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default the device's.")]
+Dtype = Annotated[str | None, typer.Option(help="int8, float32, bfloat16 or float16; by default the device's.")]
 Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, as section.key=value.")
@@ -47,3 +50,14 @@ def parse_settings(given: list[str] | None, option: str = "--set") -> dict[str, 
         if settings.setdefault(name, value) != value:
             raise ValueError(f"{option} {name} is given twice, as {settings[name]} and as {value}; leave one out")
     return settings
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """For imports and loading. They make a million objects that stay, which the collector would walk many times."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from divid.model.processing import DividProcessor
 from divid.ops.diagnosis import backend_for
 from divid.searching.encoder import Matcher
 from divid.searching.index import Index
-from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
+from divid.storage.disk_cache import DeferredCache, cache_home, cache_limit_bytes, digest
 from divid.storage.files import StrPath
 from divid.video.fingerprint import fingerprint
 from divid.video.sources import open_reel
@@ -50,6 +50,7 @@ class VideoModel(Loaded):
         self.loaded_as: LoadedAs | None = None
         self._earlier: list[VideoModel] = []  # the last that `reopen` has needed
         self._matchers: dict[StrPath | None, Matcher] = {}
+        self._deferred: DeferredCache | None = None
 
     @property
     def backend(self) -> str:
@@ -109,6 +110,16 @@ class VideoModel(Loaded):
             return ChosenVideo(self, self._loaded_matcher(encoder), clip, start, end, system)
         return Video(self, encode(self.model, self.processor, clip, start, end, system))
 
+    @contextmanager
+    def caching_last(self) -> Iterator[None]:
+        """What is opened with `cache` in this block goes to disk only at its end, after the answers."""
+        self._deferred = _video_cache()
+        try:
+            with self._deferred.deferring():
+                yield
+        finally:
+            self._deferred = None
+
     def _loaded_matcher(self, name: StrPath | None) -> Matcher:
         if name not in self._matchers:
             self._matchers[name] = Matcher(name, self.model.device)
@@ -145,7 +156,7 @@ class VideoModel(Loaded):
             return fresh()
         model_hash, how = model_digest(self.model, self.processor), (count, start, end, reader, system)
         key = digest(__version__, model_hash, self.model.device.type, fingerprint(source, times=times), *how)
-        disk = DiskCache(cache_home() / "videos", cache_limit_bytes())
+        disk = self._deferred or _video_cache()
         if (encoded := disk.get(key, lambda path: read(path, self.model, model_hash))) is None:
             made = encoded = fresh()
             disk.put(key, lambda path: write(made, model_hash, path))
@@ -184,6 +195,10 @@ class VideoModel(Loaded):
             return
         for model, processor in earlier_conversions(name or EARLIER_DEFAULT, self.model.dtype, settings):
             yield VideoModel(model.to(self.model.device).eval(), processor)
+
+
+def _video_cache() -> DeferredCache:
+    return DeferredCache(cache_home() / "videos", cache_limit_bytes())
 
 
 def load(

@@ -9,6 +9,7 @@ from divid.storage.files import StrPath
 
 _COLOURS = {
     "Source": "black",
+    "Source on fewer frames": "#b7791f",
     "Full": "grey",
     "Divid": TEMPORAL,
     "Slow-Fast": SPATIAL,

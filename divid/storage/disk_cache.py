@@ -7,8 +7,8 @@ import os
 import stat
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -149,6 +149,28 @@ class DiskCache:
             with suppress(OSError):
                 entry.parent.rmdir()
             used -= size
+
+
+class DeferredCache(DiskCache):
+    """Within `deferring`, entries wait to be written until the block ends, so that nobody waits for the disk."""
+
+    _waiting: list[tuple[str, Callable[[Path], object]]] | None = None
+
+    def put(self, key: str, write: Callable[[Path], object]) -> None:
+        if self._waiting is None:
+            super().put(key, write)
+        else:
+            self._waiting.append((key, write))
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        self._waiting = waiting = list[tuple[str, Callable[[Path], object]]]()
+        try:
+            yield
+        finally:
+            self._waiting = None
+            for entry in waiting:
+                self.put(*entry)
 
 
 class MappedCache(DiskCache):

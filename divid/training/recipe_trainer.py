@@ -40,8 +40,8 @@ _NAMES_SHOWN = 32
 class RecipeTrainer(Trainer):
     """Adds whole checkpoints, exact resumption, and a stop on a loss or gradient that is not finite.
 
-    A subclass may override `inputs`, `validate`, `measurements` and `export`, and to build on another Trainer,
-    `arguments` and `set_up`.
+    A subclass may override `inputs`, `prepare`, `validate`, `measurements`, `finish` and `export`, and to build on
+    another Trainer, `arguments` and `set_up`.
 
     Args:
         model: Its `forward` returns a loss.
@@ -88,6 +88,12 @@ class RecipeTrainer(Trainer):
         """Hashes of what the recipe only names. A folder that holds a run of another recipe or inputs is refused."""
         return {}
 
+    def prepare(self) -> None:
+        """Work that comes before the first step. Every process calls this, once the folder is the run's."""
+
+    def finish(self) -> None:
+        """Work that comes after the last step, and before `export`. Every process calls this."""
+
     def validate(self) -> dict[str, float]:
         """Figures on held-out data. Every process calls this, with the model in eval mode."""
         raise NotImplementedError
@@ -115,8 +121,10 @@ class RecipeTrainer(Trainer):
                 self.args.eval_on_start = False
             if first:
                 write_text(self.folder.path / "recipe.yaml", recipe_text(self.recipe))
-                self._advance = stack.enter_context(progress("Training", self.args.max_steps))
-            self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            self.prepare()
+            with progress("Training", self.args.max_steps) as self._advance:
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            self.finish()
             result = {name: value for line in self.state.log_history for name, value in line.items()}
             if first:
                 with self._writing():

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from benchmarks import publish
-from divid.bench import operators
+from divid.bench import operators, rates
 from divid.bench.command import measure
-from divid.bench.llm import MODELS
+from divid.bench.llm import IN_INT8, MODELS
 from divid.bench.operators import Divid, compare
 from divid.bench.setting import Setting
 from divid.bench.shapes import videos_of
@@ -26,11 +26,16 @@ SMALL = ("--heads", 2, "--kv-heads", 1, "--head-dim", 16, "--frames", 3, "--devi
 @pytest.fixture(autouse=True)
 def small_yardstick(monkeypatch):
     monkeypatch.setitem(operators._MM_SIZE, "cpu", 64)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 256}
+    monkeypatch.setattr(rates, "SHAPE", sizes | {"num_attention_heads": 2, "num_key_value_heads": 1})
+    monkeypatch.setattr(rates, "_STREAMED_BYTES", 2**20)
 
 
 def test_json_is_one_object_a_line_for_the_users_own_sizes(capsys):
     rows = [json.loads(line) for line in run(capsys, "bench", *SMALL, "--json").out.splitlines()]
-    assert [row.get("shape") or row["model"] for row in rows] == [*videos_of(), *MODELS]
+    passes = ["prefill", "decode, 1 at once"] * 2 + ["decode, 8 at once"]
+    names = [row.get("shape") or row.get("model") or row["pass"] for row in rows]
+    assert names == [*videos_of(), *MODELS, *IN_INT8, *passes]
     for row in rows:
         assert [row["setting"][name] for name in ("heads", "kv_heads", "head_dim", "frames")] == [2, 1, 16, 3]
         if row["table"] == "kernels":
@@ -51,7 +56,7 @@ def test_the_table_names_its_setting_its_rivals_and_what_is_scaled(capsys):
         ("--frames", 10**7, "GB of memory"),
         ("--head-dim", 24, "head_dim 24 has no CPU kernel"),
         ("--dtype", "int8", "choose from float32"),
-        ("--only", "tower", "choose kernels or model"),
+        ("--only", "tower", "choose from kernels, model, rates"),
     ],
 )
 def test_what_cannot_be_timed_is_refused_at_once(capsys, option, value, cause):

@@ -88,7 +88,7 @@ def mix(gate, temporal, spatial):
 
 
 def embed(model, inputs):
-    """Eq. 1 to 3: the frames in high resolution, the sequence's embeddings, and the rows of each frame."""
+    """Eq. 1 to 3: the frames in high and in low resolution, the sequence's embeddings, and the rows of each frame."""
     config, tokens = model.config, inputs["input_ids"][0]
     lead, video = inputs["video_layout"][0, :2].tolist()
     mean, std = (torch.tensor(x, dtype=torch.float64)[:, None, None] for x in (config.image_mean, config.image_std))
@@ -103,7 +103,9 @@ def embed(model, inputs):
     if config.shortlist:
         small = F.interpolate(pixels, config.coarse_size or pixels.shape[-1] // 2, mode="bicubic", antialias=True)
         low = encode(small, interpolate_pos_encoding=True)
-    low = low if config.framework == "full" else average_pool(low, config.temporal_grid)
+    coarse, low = low, low if config.framework == "full" else average_pool(low, config.temporal_grid)
+    if (fix := model.model.correction) is not None:
+        low = low + size_of(low) * (fix.up(F.gelu(fix.down(low / size_of(low)))) + fix.by_place)
     rows = list(low.flatten(0, 1))
     if config.framework == "slow_fast":
         k = min(config.num_keyframes, len(frames))
@@ -111,7 +113,19 @@ def embed(model, inputs):
     places = [i for i in range(lead, lead + video) if tokens[i] == config.frame_token_id]
     from_frames = dict(zip(places, rows, strict=True))
     hidden = torch.stack([from_frames.get(i, model.model.embed_tokens.weight[t]) for i, t in enumerate(tokens)])
-    return frames, hidden, torch.tensor(places[: low.shape[0] * low.shape[1]]).reshape(len(frames), -1)
+    return frames, coarse, hidden, torch.tensor(places[: low.shape[0] * low.shape[1]]).reshape(len(frames), -1)
+
+
+def size_of(tokens):
+    return tokens.pow(2).mean(-1, keepdim=True).sqrt()
+
+
+def corrected(model, index, hidden, coarse, rows_of_frame):
+    """What enters this layer of a distilled model, given what left the one before."""
+    if model.model.correction is None or not index:
+        return hidden
+    added = size_of(average_pool(coarse, model.config.temporal_grid)) * model.model.correction.by_layer[index - 1]
+    return hidden.index_add(0, rows_of_frame.flatten(), added.flatten(0, 1))
 
 
 def plain_layer(config, layer, hidden):
@@ -147,27 +161,55 @@ def together(model, frames, video, rows_of_frame, lead, shortlist):
 
 
 @torch.no_grad()
-def scout(model, video, question, rows_of_frame):
-    """[layers, frames]: a question's attention where there is only the temporal branch. `video` is all before it."""
+def scout(model, video, question, coarse, rows_of_frame):
+    """[layers, heads, frames]: a question's attention with only the temporal branch. `video` is all before it."""
     hidden, votes = torch.cat([video, question]), []
-    for layer in model.model.layers:
-        hidden, attention = plain_layer(model.config, layer, hidden)
-        votes.append(attention[:, len(video) :].mean((0, 1))[rows_of_frame].sum(1))
+    for index, layer in enumerate(model.model.layers):
+        hidden, attention = plain_layer(model.config, layer, corrected(model, index, hidden, coarse, rows_of_frame))
+        votes.append(attention[:, len(video) :].mean(1)[:, rows_of_frame].sum(2))
     return torch.stack(votes)
 
 
-def shortlist(votes, neutral, count, stands_out=0.4):
-    """The frames to which the question adds most attention, if that stands out; then those in the widest gaps."""
-    added = ((votes - neutral).sum(0) / neutral.sum(0).mean()).tolist()
-    added, frames = [value - statistics.median(added) for value in added], range(len(added))
-    chosen = [frame for frame in sorted(frames, key=lambda t: -added[t]) if added[frame] > stands_out][:count]
+def singled_out(model, votes, neutral, stands_out=0.4):
+    """The frames to which the question adds most attention, if that stands out. The two are [layers, heads, frames]."""
+    if model.vote is None:
+        added = ((votes - neutral).sum((0, 1)) / neutral.sum((0, 1)).mean()).tolist()
+        merits, least = [value - statistics.median(added) for value in added], stands_out
+    else:
+        odds = ((votes + 1e-5) / (neutral + 1e-5)).pow(model.vote.weight[..., None]).flatten(0, 1).prod(0)
+        odds = (odds / statistics.geometric_mean(odds.tolist())).tolist()
+        merits = [value / (sum(odds) + len(odds)) for value in odds]
+        least = max(0.06, 1.5 * statistics.mean(merits))
+    return [frame for frame in sorted(range(len(merits)), key=lambda t: -merits[t]) if merits[frame] > least]
+
+
+def spaced(first, frames, count):
+    """The `first`, then those in the widest gaps."""
+    chosen = first[:count]
 
     def room(frame):
-        mirrored = [-1 - frame, 2 * len(frames) - 1 - frame]
+        mirrored = [-1 - frame, 2 * frames - 1 - frame]
         return min(abs(frame - other) for other in [*mirrored, *chosen])
 
-    while len(chosen) < min(count, len(frames)):
-        chosen.append(max(frames, key=room))
+    while len(chosen) < min(count, frames):
+        chosen.append(max(range(frames), key=room))
+    return sorted(chosen)
+
+
+def covering(first, coarse, count):
+    """The `first` in up to half the places, then medoids by looks and time: built greedily, and swapped three times."""
+    frames, chosen = range(len(coarse)), first[: math.ceil(count / 2)]
+    looks = [[float((a - b).square().sum()) for b in coarse] for a in coarse]
+    typical, free = statistics.mean(x for row in looks for x in row) or 1, range(len(chosen), min(count, len(frames)))
+
+    def cost(medoids):
+        return sum(min(looks[m][t] / typical + 6 * ((m - t) / len(frames)) ** 2 for m in medoids) for t in frames)
+
+    for place in [*free] * 4:
+        others = chosen[:place] + chosen[place + 1 :]
+        chosen[place : place + 1] = [
+            min((t for t in frames if t not in others), key=lambda t: round(cost([*others, t]), 4))
+        ]
     return sorted(chosen)
 
 
@@ -176,21 +218,28 @@ def run(model, inputs, neutral=None):
     config = model.config
     lead, video = inputs["video_layout"][0, :2].tolist()
     start, voters = lead + video, inputs["voter_mask"][0].tolist()
-    frames, hidden, rows_of_frame = embed(model, inputs)
+    frames, coarse, hidden, rows_of_frame = embed(model, inputs)
     firsts = [i for i in range(start, len(voters)) if voters[i] and not voters[i - 1]]
     turns = list(zip(firsts, [*firsts[1:], len(voters)], strict=True))
     positions, spatial_text, all_scores = torch.arange(len(hidden)), hidden[start:], []
     allowed = dict.fromkeys(firsts, range(len(frames)))
     if config.shortlist:
-        neutral = scout(model, hidden[:start], model.model.embed_tokens.weight[config.neutral_ids], rows_of_frame)
+        asked = model.model.embed_tokens.weight[config.neutral_ids]
+        neutral = scout(model, hidden[:start], asked, coarse, rows_of_frame)
         for first, stop in turns:
             before = hidden[: first if config.joint_keyframes else start]
-            votes = scout(model, before, hidden[[i for i in range(first, stop) if voters[i]]], rows_of_frame)
-            allowed[first] = shortlist(votes, neutral, config.shortlist)
+            votes = scout(model, before, hidden[[i for i in range(first, stop) if voters[i]]], coarse, rows_of_frame)
+            best = singled_out(model, votes, neutral)
+            if config.joint_keyframes:
+                allowed[first] = covering(best, coarse.detach(), config.shortlist)
+            else:
+                allowed[first] = spaced(best, len(frames), config.shortlist)
+        neutral = neutral.mean(1)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
     joint = {first: together(model, frames, hidden[:start], rows_of_frame, lead, own) for first, own in allowed.items()}
 
     for index, layer in enumerate(model.model.layers):
+        hidden = corrected(model, index, hidden, coarse, rows_of_frame)
         temporal, attention = self_attention(config, layer, "temporal", hidden, positions)
         if config.framework in ("full", "slow_fast"):
             hidden = feed_forward(layer, hidden + project(layer, "temporal", "o", temporal.flatten(1)))

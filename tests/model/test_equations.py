@@ -29,7 +29,7 @@ def test_a_fully_temporal_gate_gives_the_backbones_own_logits(llm):
     assert not backbone.load_state_dict(model.state_dict(), strict=False).missing_keys
     inputs = tiny.training_batch(processor, promises.two_turns())
     logits = model(**inputs, logits_to_keep=0).logits
-    embeddings = paper.embed(model.double(), inputs)[1].float()
+    embeddings = paper.embed(model.double(), inputs)[2].float()
     torch.testing.assert_close(logits, backbone(inputs_embeds=embeddings[None]).logits, atol=1e-4, rtol=0)
 
 

@@ -12,8 +12,9 @@ each_k = pytest.mark.parametrize("k", [2, 3], ids=["layers choose", "k is the sh
 
 
 @each_k
-def test_logits_and_gradients_equal_the_reference(k):
-    promises.assert_equals_the_paper(*tiny.build(**tiny.JOINT, num_keyframes=k), promises.two_turns())
+@pytest.mark.parametrize("settings", [tiny.JOINT, tiny.DISTILLED], ids=["untrained", "distilled"])
+def test_logits_and_gradients_equal_the_reference(k, settings):
+    promises.assert_equals_the_paper(*tiny.build(**settings, num_keyframes=k), promises.two_turns())
 
 
 @each_k

@@ -10,7 +10,6 @@ import torch
 from divid.model import Evidence
 from divid.model.batch import Sequence
 from divid.model.keyframes import _timestamps
-from divid.model.prefill import shortlist
 from divid.model.tower import same_as
 from divid.video import Clip
 from tests import tiny
@@ -89,28 +88,6 @@ def test_a_frames_context_is_its_own_timestamp_without_the_end_of_the_frame_befo
     video = Sequence.video_of(tokens.ids, tokens.lead_tokens, 3, tokens.framing)
     timestamps = [processor.tokenizer.decode(ids) for ids in _timestamps(model.config, video)]
     assert timestamps == ["at 0.0s<global-img>", "at 9.5s<global-img>", "at 10.0s<global-img>"]
-
-
-NEUTRAL = np.linspace(1, 9, 32, dtype=np.float32)[None]  # Later frames draw more, whatever is asked.
-
-
-def test_a_frame_that_the_question_adds_to_is_shortlisted_however_little_it_draws():
-    votes = NEUTRAL.copy()
-    votes[0, 2] += 3
-    assert 2 in shortlist(votes, NEUTRAL, range(32), 2)
-
-
-def test_with_no_such_frame_the_shortlist_spreads_out():
-    votes = NEUTRAL + np.random.default_rng(0).normal(0, 0.3, NEUTRAL.shape).astype(np.float32)
-    chosen = shortlist(votes, NEUTRAL, range(32), 8)
-    assert len(chosen) == 8
-    assert max(min(abs(frame - near) for near in chosen) for frame in range(32)) <= 3
-
-
-def test_the_shortlist_repeats_an_unchanged_frame_only_for_want_of_others():
-    same_as = [0] * 30 + [30, 31]
-    assert shortlist(NEUTRAL, NEUTRAL, same_as, 3)[1:] == [30, 31]
-    assert len(shortlist(NEUTRAL, NEUTRAL, same_as, 5)) == 5
 
 
 def still_scene(frames=6):

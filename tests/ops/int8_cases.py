@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from divid.ops.int8 import Block, Linear
+from divid.ops import int8_llm
+from divid.ops.int8 import Block, Linear, quantize
 
 ACTIVATIONS = {
     "gelu": F.gelu,
@@ -78,10 +79,26 @@ def assert_close_to_float(layer, x, result):
     assert errors.max() < 0.08
 
 
+def llm_weight(weight, bias=None):
+    return int8_llm.Weight(quantize([weight]), bias, *weight.shape)
+
+
+def check_llm_products():
+    """Every count of tokens takes its own tiles, and all must give a token the same bits."""
+    x, gate, up, bias = normal(70, 200), normal(75, 200) / 14, normal(1, 75, 200)[0] / 14, normal(75)
+    weights = llm_weight(gate), llm_weight(up, bias)
+    whole, true = int8_llm.swiglu(x, *weights), F.silu(x @ gate.T) * (x @ up.T + bias)
+    assert (whole - true).norm() < 0.04 * true.norm()
+    for count in (*range(1, 10), 17, 65):
+        assert torch.equal(int8_llm.swiglu(x[-count:], *weights), whole[-count:])
+
+
 def check_int8():
     """What every instruction set must pass."""
     x, weight, product = integer_case()
     assert torch.equal(Linear(linear_of(weight))(x).long(), product)
+    assert torch.equal(int8_llm.products(x, [llm_weight(weight)])[0].long(), product)
+    check_llm_products()
 
     layer, x = FloatLayer(144, 200, 2), normal(3, 81, 144)
     block = layer.quantized()

@@ -142,7 +142,9 @@ void run_int8_linear() {
   const int64_t rows = x.bytes() / 4 / layer.inputs;
   const Buffer out(rows * layer.bias.bytes());
   launch(Int8LinearParams{rows, x, {}, layer, Activation::kNone, nullptr, out}, 2);
-  write({&out});
+  const Buffer by_token(out.bytes());
+  launch(Int8ProductsParams{rows, x, {{layer, {}, nullptr, by_token}}}, 2);
+  write({&out, &by_token});
 }
 
 void run_int8_block() {

@@ -93,8 +93,9 @@ def assert_standalone_is_accurate(command, cases):
         assert_fused_accurate(c, results)
 
     x, weight, product = integer_case(blocks=2)
-    (results,) = exchange(command, "int8_linear", [([x, weight, torch.zeros(len(weight))], {"out": product.float()})])
-    assert torch.equal(results["out"].long(), product)
+    likes = dict.fromkeys(("the tower's", "the LLM's"), product.float())
+    (results,) = exchange(command, "int8_linear", [([x, weight, torch.zeros(len(weight))], likes)])
+    assert all(torch.equal(out.long(), product) for out in results.values())
 
     for tokens, width, hidden, heads in [(67, 144, 130, 2), (3, 18, 21, 3)]:
         layer, x = FloatLayer(width, hidden, heads, joint=True), normal(2, tokens, width)

@@ -84,7 +84,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(scratch, recipe, overrides, *, ranks=1, before=None):
+def launch(scratch, recipe, overrides, *, ranks=1, before=None, command="train"):
     """Train in `ranks` new processes, each of which calls `before` first. Returns their exit codes and their stderr."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.training.preload"])
@@ -96,7 +96,7 @@ def launch(scratch, recipe, overrides, *, ranks=1, before=None):
     processes = []
     for rank, path in enumerate(logs):
         own = environment | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})
-        processes.append(context.Process(target=_train, args=(own, path, recipe, overrides, before)))
+        processes.append(context.Process(target=_train, args=(own, path, [command, recipe, *overrides], before)))
         processes[-1].start()
     for process in processes:
         process.join(timeout=600)
@@ -106,12 +106,12 @@ def launch(scratch, recipe, overrides, *, ranks=1, before=None):
     return codes, [path.read_text() for path in logs]
 
 
-def _train(environment, stderr, recipe, overrides, before):
+def _train(environment, stderr, words, before):
     from divid.cli import main
 
     os.environ.update(environment)
     os.dup2(os.open(stderr, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     if before is not None:
         before()
-    sys.argv = ["divid", "train", str(recipe), *overrides]
+    sys.argv = ["divid", *map(str, words)]
     main()

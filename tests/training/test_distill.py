@@ -8,6 +8,7 @@ import torch
 
 import divid
 from divid.model import from_vlm
+from divid.training.distill import vote
 from divid.training.distill.lesson import Lesson
 from divid.training.distill.run import distill
 from divid.training.distill.student import Attempt
@@ -101,6 +102,27 @@ def test_a_killed_run_keeps_its_lessons_and_resumes_to_the_same_weights(folder, 
     assert "resuming from" in capsys.readouterr().err
     assert (out / "lessons/0-0.safetensors").stat().st_mtime_ns == kept
     runs.assert_same_weights(out, done, atol=1e-6)
+
+
+def test_two_ranks_under_deepspeed_share_the_lessons_and_end_with_the_weights_of_one(folder, tmp_path):
+    changes = "train.global_batch=2", "train.adam_epsilon=1e-3", "train.save_every=0"
+    distill("default", overrides(folder, tmp_path / "alone", *changes))
+    _, *given = overrides(folder, None, *changes, "train.deepspeed=zero2.json")
+    codes, errors = runs.launch(tmp_path, tmp_path / "out", given, ranks=2, command="distill")
+    assert codes == [0, 0] and "engine: DeepSpeed ZeRO-2, 2 x cpu" in errors[0], errors
+    ours, alone = (runs.weights(tmp_path / name) for name in ("out", "alone"))
+    torch.testing.assert_close(ours.pop("vote.weight"), alone.pop("vote.weight"), atol=0.05, rtol=0)
+    torch.testing.assert_close(ours, alone, atol=1e-4, rtol=2e-3)
+
+
+def test_the_vote_learns_which_head_finds_the_frame():
+    generator, known = torch.Generator().manual_seed(0), []
+    for take in range(60):
+        gains, right = torch.randn(2, 3, 8, generator=generator), torch.arange(9) == take % 9
+        gains[1, 2] += 4 * right[:8]
+        known.append(vote.Example(take // 4, gains, right))
+    weight = vote.fit(known).flatten()
+    assert weight[5] > 3 * weight[:5].abs().max()
 
 
 def test_shipped_weights_serve_their_own_source_alone(folder, done, tmp_path, monkeypatch):

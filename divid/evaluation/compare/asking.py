@@ -37,7 +37,8 @@ class Asker:
     def outcome(self, loaded: VideoModel, case: Case, clip: Clip, source: Outcome | None) -> Outcome:
         """`source` is the source's own outcome, unless this is it."""
         builder, questions = loaded.processor.builder, [one.worded(loaded.processor.prompts) for one in case.questions]
-        clip, opened, replies = loaded.processor.reader.read(clip, len(clip.times)), list[Video](), list[str]()
+        clip = loaded.processor.reader.read(clip, min(len(clip.times), loaded.processor.num_frames))
+        opened, replies = list[Video](), list[str]()
 
         def open_and_ask() -> None:
             opened.append(loaded.open_clip(clip, case.start, case.end, encoder=self._encoder))

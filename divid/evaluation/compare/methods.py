@@ -1,4 +1,4 @@
-"""The methods to compare: Divid in each of its settings, and rivals whose budget gives the LLM as many FLOPs."""
+"""The methods to compare: Divid in each of its settings, and rivals with as many LLM FLOPs or the same latency."""
 
 import copy
 import json
@@ -25,11 +25,13 @@ from divid.storage.versions import located
 from divid.video.types import Clip
 
 NAMES = {"full": "Full", "slow_fast": "Slow-Fast", "divid": "Divid", "aks": "AKS", "tome": "ToMe", "aim": "AIM"}
+NAMES["fewer_frames"] = "Source on fewer frames"
 _SET_HERE = {"framework": "--method", "budget": "Divid's FLOPs", "num_frames": "--frames"}
 _OF_AIM = "prune_layers"
 
 Settings = dict[str, Any]
 Varied = Mapping[str, Sequence[Any]]
+FramesWithin = Callable[[Settings, VideoModel, VideoModel, Callable[[int], VideoModel] | None], list[int]]
 
 
 class Workload(NamedTuple):
@@ -98,9 +100,18 @@ def read_varied(given: Mapping[str, str]) -> Varied:
 
 
 def methods_of(
-    source: VideoModel, load: Callable[[Settings], VideoModel], wanted: Sequence[str], varied: Varied, work: Workload
+    source: VideoModel,
+    load: Callable[[Settings], VideoModel],
+    wanted: Sequence[str],
+    varied: Varied,
+    work: Workload,
+    frames_within: FramesWithin,
 ) -> list[Contender]:
-    """The source, which is Full with no saving, and then those that are `wanted`. All run on the source's weights."""
+    """The source, which is Full with no saving, and then those that are `wanted`. All run on the source's weights.
+
+    `frames_within` is `Timer.frames_within`, with Divid's settings before its arguments.
+    """
+    most, pictures = source.model.method.frames_read(), source.processor.geometry.pictures
 
     def sharing(settings: Settings) -> VideoModel:
         loaded = load(settings)
@@ -109,6 +120,18 @@ def methods_of(
 
     def rival(name: str, settings: Settings, flops: int) -> Contender:
         return Contender(name=name, settings=settings, flops=flops, loaded=sharing(settings))
+
+    def at_the_same_latency(settings: Settings, ours: VideoModel, savings: Settings, told: str) -> Iterator[Contender]:
+        def aks(frames: int) -> Settings:
+            return {"framework": "aks", "budget": frames / most} | savings
+
+        full = {"framework": "full"} | savings
+        make_aks = (lambda frames: sharing(aks(frames))) if "aks" in wanted else None
+        fewer, *kept = frames_within(settings, ours, sharing(full), make_aks)
+        rivals = {"fewer_frames": full | {"num_frames": fewer * pictures}} | ({"aks": aks(*kept)} if kept else {})
+        for kind, own in rivals.items():
+            if kind in wanted:
+                yield rival(f"{NAMES[kind]}, at the same latency{told}", own, work.rivals_flops(source, own))
 
     methods = [Contender(name="Source", settings={}, flops=work.rivals_flops(source, {}), loaded=source)]
     for index, own in enumerate(_combinations({name: values for name, values in varied.items() if name != _OF_AIM})):
@@ -119,6 +142,8 @@ def methods_of(
             methods.append(rival("Full", {"framework": "full"} | savings, methods[0].flops))
         if "divid" in wanted:
             methods.append(Contender(name=f"Divid{told}", settings=settings, flops=target, loaded=ours))
+        if {"fewer_frames", "aks"} & set(wanted):
+            methods += at_the_same_latency(settings, ours, savings, told)
         if "slow_fast" in wanted:  # It sees as many frames in full as Divid's tower does, or as each layer takes.
             names = ("temporal_grid", "keyframe_grid", "shortlist", "coarse_size")
             slow = {"framework": "slow_fast", "num_keyframes": config.shortlist or config.num_keyframes}

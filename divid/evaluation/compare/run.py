@@ -1,7 +1,8 @@
 """A comparison's run and its folder. The methods take turns on each case, so that a busy machine slows all alike."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from divid.data.values import choose
 from divid.evaluation.candidate import describe, seeded
 from divid.evaluation.compare.asking import Asker, Outcome
 from divid.evaluation.compare.cases import Case, cases_of
+from divid.evaluation.compare.latency import Timer
 from divid.evaluation.compare.methods import NAMES, Contender, Workload, methods_of, read_varied
 from divid.evaluation.compare.summary import summarise
 from divid.inference.model import VideoModel
@@ -44,6 +46,21 @@ class _Folder(RunFolder):
 
     def file(self, case: Case, method: Contender) -> Path:
         return self.path / "outcomes" / f"{digest(case.key, method.key)[:20]}.json"
+
+    def frames_within(
+        self,
+        timer: Timer,
+        settings: Mapping[str, Any],
+        ours: VideoModel,
+        full: VideoModel,
+        aks: Callable[[int], VideoModel] | None,
+    ) -> list[int]:
+        """Times vary, so the counts are measured once and recorded."""
+        known, key, needed = self.record().get("frames_within", {}), digest(settings), 1 + (aks is not None)
+        if len(earlier := known.get(key, [])) < needed:
+            known[key] = earlier + timer.frames_within(ours, full, aks)[len(earlier) :]
+            self.note(frames_within=known)
+        return known[key][:needed]
 
     def read(self, case: Case, method: Contender) -> Outcome | None:
         if not (file := self.file(case, method)).exists():
@@ -81,7 +98,7 @@ def compare(
 
     def load(settings: dict[str, Any]) -> VideoModel:
         with seeded():  # A setting may add weights that the checkpoint lacks.
-            return load_with(model, settings | ({"num_frames": frames} if frames else {}), device=device, dtype=dtype)
+            return load_with(model, ({"num_frames": frames} if frames else {}) | settings, device=device, dtype=dtype)
 
     source = load({"framework": "full"})
     identity: dict[str, Any] = {"frames": source.processor.num_frames, "max_new_tokens": max_new_tokens}
@@ -90,8 +107,9 @@ def compare(
         identity["encoder"] = digest(Matcher(encoder, source.model.device).identity)
     with folder.claim(folder.record().get(folder.identity_key, {}) | identity):  # A run without AKS keeps its encoder.
         work = Workload(_read(source, cases[0]), cases[0].questions[0].worded(source.processor.prompts))
+        timer = Timer(*work, max_new_tokens, encoder)
         with progress("Matching the budgets"):
-            compared = methods_of(source, load, wanted, varied, work)
+            compared = methods_of(source, load, wanted, varied, work, partial(folder.frames_within, timer))
         remove(folder.results, folder.chart)  # Neither may go stale.
         asker = Asker([method.loaded for method in compared], max_new_tokens, encoder)
         outcomes = _run(asker, compared, cases, folder)

@@ -73,6 +73,7 @@ def as_text(rows: Sequence[Row]) -> str:
         {
             "method": row["method"],
             "budget": row["settings"].get("budget"),
+            "frames": row["settings"].get("num_frames"),
             "LLM GFLOP": row["llm_flops"] / 1e9,
             "right (%)": ranged(row["right"]),
             "same answer (%)": ranged(row["same_answer"]),

@@ -114,8 +114,8 @@ class DistillTrainer(RecipeTrainer):
             "the content of vlm": digest(checkpoint_id(self._recipe.vlm)),
         }
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Each process first makes its share of the lessons that are missing."""
+    def prepare(self) -> None:
+        """Each process makes its share of the lessons that are missing."""
         takes = [(paths, False, n) for n, paths in enumerate(self._takes)]
         takes += [(paths, True, n) for n, paths in enumerate(self._held_out)]
         if missing := [take for take in self._share(takes) if not all(path.exists() for path in take[0])]:
@@ -123,11 +123,7 @@ class DistillTrainer(RecipeTrainer):
             teacher = Teacher(model, self._processor, self._recipe.data.answer_tokens)
             for paths, held_out, number in track(missing, "Asking the teacher"):
                 self._teach(teacher, paths, held_out, number)
-            del teacher
         self.accelerator.wait_for_everyone()
-        output = super().train(*args, **kwargs)
-        self._report()
-        return output
 
     def validate(self) -> dict[str, float]:
         model, known = self._converted, list[vote.Example]()
@@ -179,7 +175,8 @@ class DistillTrainer(RecipeTrainer):
         with self.accelerator.autocast():
             return report.figures(self.gather(report.outcomes(model, self._processor, own, control=control)))
 
-    def _report(self) -> None:
+    def finish(self) -> None:
+        """Fit the vote, and write the report."""
         model, count = self._converted, frames_of_equal_cost(self._converted)
         before = reconfigured(model, fresh=True, distilled=False)
         figures = {

@@ -12,6 +12,7 @@ import divid
 from divid.data import Sample, write_samples
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
 from divid.evaluation.compare.feature_cache import FeatureCache
+from divid.evaluation.compare.latency import Timer
 from divid.evaluation.compare.methods import Workload
 from divid.evaluation.compare.summary import percentage, wilson
 from divid.inference import VideoModel
@@ -44,20 +45,21 @@ def test_every_method_is_scored_and_drawn_and_a_killed_run_resumes(files, tmp_pa
     arguments = *command(files, tmp_path, files / "clip.mp4", "--json"), "--signs"
     threads = f"import torch; torch.set_num_threads({torch.get_num_threads()}); from divid.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", threads, *map(str, arguments), "900"]) as job:
-        while len(list(tmp_path.glob("outcomes/[!.]*"))) < 7 and job.poll() is None:
+        while len(list(tmp_path.glob("outcomes/[!.]*"))) < 9 and job.poll() is None:
             time.sleep(0.05)
         job.kill()
     kept = {file: file.stat().st_ino for file in tmp_path.glob("outcomes/[!.]*")}
-    assert len(kept) >= 7 and not (tmp_path / "results.json").exists()
+    assert len(kept) >= 9 and not (tmp_path / "results.json").exists()
 
-    rows = rows_of(run(capsys, *arguments, len(kept) // 7 + 1))
+    rows = rows_of(run(capsys, *arguments, len(kept) // 9 + 1))
     assert {file: file.stat().st_ino for file in kept} == kept
-    assert list(rows) == ["Source", "Full", "Divid", "Slow-Fast", "AKS", "ToMe", "AIM"]
+    timed = ["Source on fewer frames, at the same latency", "AKS, at the same latency"]
+    assert list(rows) == ["Source", "Full", "Divid", *timed, "Slow-Fast", "AKS", "ToMe", "AIM"]
     assert json.loads((tmp_path / "results.json").read_text())["rows"] == list(rows.values())
     assert all(name in (tmp_path / "chart.svg").read_text() for name in rows)
     assert rows["Source"]["same_answer"][0] == rows["Source"]["same_token"][0] == 100 > rows["AIM"]["same_token"][0]
     assert all(row["settings"]["int8_tower"] for name, row in rows.items() if name not in ("Source", "Divid"))
-    assert (rows["Slow-Fast"]["settings"]["shortlist"], rows["AIM"]["questions"]) == (2, len(kept) // 7 + 1)
+    assert (rows["Slow-Fast"]["settings"]["shortlist"], rows["AIM"]["questions"]) == (2, len(kept) // 9 + 1)
     refused = run(capsys, *arguments, 1, "--frames", 4)
     assert refused.status == 2 and "made with frames = 8, not 4" in refused.err
 
@@ -95,6 +97,13 @@ def test_a_rivals_budget_is_the_one_whose_real_run_comes_nearest(framework):
     best = int(np.abs(np.array(real) - target).argmin())
     assert 0 < best < steps - 1
     assert work.fit(source, {"framework": framework}, target) == ((best + 1) / steps, real[best])
+
+
+def test_the_rivals_get_the_frames_that_fit_into_divids_latency(monkeypatch):
+    full = VideoModel(*tiny.build(framework="full", num_frames=32))
+    seconds = {"ours": 7.1, "aks": 1 + 0.5 * 10 + 2}
+    monkeypatch.setattr(Timer, "_latency", lambda _, loaded, frames=0: seconds.get(loaded, 1 + 0.5 * frames))
+    assert Timer(tiny.clip(), "Who?", 1, None).frames_within("ours", full, lambda frames: "aks") == [12, 8]
 
 
 def test_the_next_tokens_of_a_greedy_answer_are_that_answer():
