@@ -39,7 +39,7 @@ def product(linear: Any, x: Tensor) -> Tensor:
     """`linear(x)`, by the fastest way."""
     if weights := _in_int8([linear]):
         return int8_llm.products(x, weights)[0]
-    if _is_plain(linear):
+    if _is_plain(linear) and float_products.suits_onednn(x, linear.weight, linear.bias):
         return float_products.linear(x, linear.weight, linear.bias)
     with fast_products(x) if hasattr(linear, "base_layer") else nullcontext():
         return linear(x)

@@ -13,7 +13,7 @@ from divid.ops.dispatch import define, refuse_gradients
 from divid.ops.layout import check_count
 from divid.ops.native import address, like
 
-__all__ = ["Block", "Linear", "misfit", "quantize"]
+__all__ = ["Block", "Linear", "misfit"]
 
 Quantize = Callable[[Sequence[Tensor]], Tensor]
 

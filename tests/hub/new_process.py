@@ -30,7 +30,7 @@ import divid  # noqa: E402
 
 exec(Path("snippet.py").read_text())
 pipe.processor.push_to_hub("your-name/my-divid")
-loaded = divid.load("someone/base", num_keyframes=3)
+loaded = divid.load("someone/base", num_keyframes=3, dtype="float32")
 for name in ("me/new", "me/has-a-card"):
     loaded.model.push_to_hub(name, tags=["mine"])
 loaded.model.save_pretrained("own", push_to_hub=True, repo_id="me/own")
@@ -40,7 +40,7 @@ from peft import LoraConfig, get_peft_model  # noqa: E402
 
 tuned = get_peft_model(loaded.model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
 tuned.push_to_hub("me/adapter")
-models = {"tuned": loaded} | {name: divid.load(name) for name in ("me/adapter", "me/new", "me/own")}
-models["base"] = divid.load("my-divid", num_keyframes=3)
+models = {"tuned": loaded} | {name: divid.load(name, dtype="float32") for name in ("me/adapter", "me/new", "me/own")}
+models["base"] = divid.load("my-divid", num_keyframes=3, dtype="float32")
 seen["answers"] = {name: model.open("clip.mp4").ask("Who?", max_new_tokens=8).text for name, model in models.items()}
 Path("seen.json").write_text(json.dumps(seen))

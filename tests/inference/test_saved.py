@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from divid.hub.identity import _hash_in_place
+from divid.hub.identity import hash_of
 from divid.inference import VideoModel
 from divid.inference.identity import model_digest
 from divid.storage.disk_cache import cache_home
@@ -104,5 +104,5 @@ def test_the_weights_hash_sees_swaps_and_paired_sign_flips():
     swapped, flipped = weight.clone(), weight.clone()
     swapped[[0, 131_072]] = weight[[131_072, 0]]
     flipped[[1, 3]] *= -1
-    assert len({_hash_in_place(x) for x in (weight, swapped, flipped, -weight)}) == 4
-    assert _hash_in_place(weight[1:]) == _hash_in_place(weight[1:].clone())
+    assert len({hash_of(x) for x in (weight, swapped, flipped, -weight)}) == 4
+    assert hash_of(weight[1:]) == hash_of(weight[1:].clone())

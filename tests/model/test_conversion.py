@@ -138,8 +138,9 @@ def test_a_converted_vlm_has_every_saving_that_goes_with_the_settings_given(tmp_
     saved(make()[0], tmp_path / "vlm")
     save_pretrained(*from_vlm(tmp_path / "vlm"), tmp_path / "divid")
     assert json.loads((tmp_path / "divid/config.json").read_text())["format_version"] == 4
+    usual = 7 if make is make_smolvlm else 4
     for settings, expected in (
-        ({}, (True, 4, 4)),
+        ({}, (True, usual, usual)),
         ({"num_keyframes": 9}, (True, 9, 9)),
         ({"shortlist": 3}, (True, 3, 3)),
         ({"shortlist": 0}, (True, 0, 8)),
@@ -149,7 +150,7 @@ def test_a_converted_vlm_has_every_saving_that_goes_with_the_settings_given(tmp_
         ({"fusion": "ffn"}, (True, 0, 8)),
         ({"framework": "slow_fast"}, (False, 0, 8)),
     ):
-        saved_k = settings.get("num_keyframes", min(expected[2], 4))
+        saved_k = settings.get("num_keyframes", min(expected[2], usual))
         for folder, k in (("vlm", expected[2]), ("divid", saved_k)):
             model, processor = load_pretrained(tmp_path / folder, **settings)
             assert (model.config.contextual_keyframes, model.config.shortlist) == expected[:2]

@@ -72,7 +72,7 @@ def test_no_kernel_comes_from_the_hub_unless_it_is_asked_for(folder):
 
 
 def test_a_device_map_and_an_attention_implementation_change_no_answer(folder, tmp_path):
-    plain = answer(divid.load(folder, int8_tower=False))
+    plain = answer(divid.load(folder, dtype="float32", int8_tower=False))
     places = dict.fromkeys(["tower", "connector", "lm_head", *(f"model.{name}" for name in KEPT)], "cpu") | {
         "model.layers.1": "disk"
     }

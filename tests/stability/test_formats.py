@@ -72,7 +72,7 @@ def test_what_was_stored_with_keyframes_that_passed_alone_answers_as_it_did(stor
         video = divid.load("../v1-converted/vlm", device="cpu", int8_tower=False).reopen("clip.divid")
     else:
         pytest.importorskip("peft")
-        video = divid.load("adapter", device="cpu").open(tiny.clip())
+        video = divid.load("adapter", device="cpu", dtype="float32").open(tiny.clip())
     answer, expected = video.ask("What?", max_new_tokens=4), json.loads(Path("expected.json").read_text())[stored]
     assert (answer.text, answer.keyframes) == (expected["text"], expected["keyframes"])
     assert answer.scores == pytest.approx(expected["scores"], abs=1e-5)

@@ -84,7 +84,7 @@ def test_hacs_segments_get_the_captioners_words_and_the_detailed_prompt(tmp_path
 
     built = Built(tmp_path, models=models, sub1=settings)
 
-    model = divid.load(models["captioner"])
+    model = divid.load(models["captioner"], dtype="float32")
     for start in range(8):
         clip = _cut(str(tmp_path / "v_abcdefghijk.mp4"), start, start + 1, 2, (16, 16))
         answer, key = model.open(clip).ask("Describe the video in detail.", max_new_tokens=6), f"abcdefghijk_0#{start}"

@@ -93,7 +93,7 @@ def test_it_generates_with_a_cache_as_without_also_in_beams(settings):
 def test_a_saved_model_and_its_saved_video_chat_as_a_fresh_run_does(settings, tmp_path):
     model, processor = tiny.build(**settings)
     save_pretrained(model, processor, tmp_path / "model")
-    loaded = divid.load(tmp_path / "model", device="cpu")
+    loaded = divid.load(tmp_path / "model", device="cpu", dtype="float32")
     loaded.open(tiny.clip()).save(tmp_path / "clip.divid")
     video, logits = loaded.reopen(tmp_path / "clip.divid"), []
     video.ask("Another question first?", max_new_tokens=1)
