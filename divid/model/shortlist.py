@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 
 _STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
 _LIKELY = 0.06  # The probability, by a trained vote, from which a frame is worth a place.
-_TIME_WEIGHT = 1.0  # How much the whole video's length counts against the typical difference between two frames.
+_TIME_WEIGHT = 8.0  # How much the whole video's length counts against the typical difference between two frames.
 
 
 class LearnedVote(nn.Module):

@@ -203,7 +203,7 @@ def covering(first, coarse, count):
     typical, free = statistics.mean(x for row in looks for x in row) or 1, range(len(chosen), min(count, len(frames)))
 
     def cost(medoids):
-        return sum(min(looks[m][t] / typical + 6 * ((m - t) / len(frames)) ** 2 for m in medoids) for t in frames)
+        return sum(min(looks[m][t] / typical + 48 * ((m - t) / len(frames)) ** 2 for m in medoids) for t in frames)
 
     for place in [*free] * 4:
         others = chosen[:place] + chosen[place + 1 :]

@@ -5,5 +5,5 @@ data:
   takes: 60
   variants: 2
 train:
-  epochs: 3
+  epochs: 2
   learning_rate: 1.0e-3

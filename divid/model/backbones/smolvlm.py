@@ -24,7 +24,7 @@ def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
     parts.config["keyframe_grid"] = tower.image_size // tower.patch_size // source.scale_factor
     # 32 frames at three eighths of the side and 7 in full cost the tower what 32 at half and 4 in full do.
     side = -(-3 * parts.config["keyframe_grid"] // 8)
-    parts.lazy_tower = {"shortlist": 7, "num_keyframes": 7}
+    parts.lazy_tower = {"shortlist": 7, "num_keyframes": 7, "spatial_gate": 0.9}
     if not {"coarse_size", "temporal_grid", "keyframe_grid"} & set(parts.given):
         parts.lazy_tower |= {"temporal_grid": side, "coarse_size": side * tower.patch_size * source.scale_factor}
     parts.processor = {

@@ -27,7 +27,7 @@ class DataSettings(Section):
 class DistillTrainSettings(TrainSettings):
     """An item is one lesson: a clip with about ten questions."""
 
-    epochs: PositiveFloat = 3
+    epochs: PositiveFloat = 2
     global_batch: PositiveInt | None = None  # type: ignore[assignment]  # by default one for each process
     learning_rate: PositiveFloat = 1e-3
     adam_betas: tuple[Share, Share] = (0.9, 0.98)

@@ -35,6 +35,7 @@ from divid.video.read import probe
 
 T = TypeVar("T")
 
+_ROUTER_PACE = 3  # times the learning rate. A router's input is small, so its weights have further to go.
 _REPORT = "report.json"
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp")
 
@@ -113,6 +114,18 @@ class DistillTrainer(RecipeTrainer):
             "the content of data.videos": digest(footage),
             "the content of vlm": digest(checkpoint_id(self._recipe.vlm)),
         }
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        learning = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        routers, settings = [learning.pop(name) for name in list(learning) if "router.weight" in name], self.settings
+        self.optimizer = torch.optim.AdamW(
+            [{"params": list(learning.values())}, {"params": routers, "lr": _ROUTER_PACE * settings.learning_rate}],
+            lr=settings.learning_rate,
+            betas=settings.adam_betas,
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+        )
+        return self.optimizer
 
     def prepare(self) -> None:
         """Each process makes its share of the lessons that are missing."""
