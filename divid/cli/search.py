@@ -52,5 +52,5 @@ def search(
     for line in [json.dumps(asdict(hit)) for hit in findings.hits] if as_json else [table(findings)]:
         print(line, flush=True)
     write(findings, out or (), clips)
-    if findings.failures:
+    if findings.failures or findings.gaps:
         raise typer.Exit(_SOME_WERE_NOT_SEARCHED)

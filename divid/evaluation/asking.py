@@ -16,6 +16,7 @@ from divid.evaluation.official_prompts import CGBenchPrompts, Wording
 from divid.evaluation.results import Result, VideoResults
 from divid.inference.answer import Answer
 from divid.inference.encoded_video import check_fits
+from divid.inference.long_video import are_far_apart
 from divid.inference.model import VideoModel
 from divid.inference.video import Video
 from divid.model.running import evaluating
@@ -51,6 +52,9 @@ class Asker:
             if clip is None:
                 return VideoResults(stamp=stamp, results=[self._answer_without_video(first)])
             video = self.candidate.open_clip(clip, first.start, first.end, self._system(first))
+            if are_far_apart(self.frames, video.window[1] - video.window[0]):
+                unlike = "as benchmarks prescribe, where divid ask would choose frames for each question"
+                warnings.warn(f"long videos get evenly spaced frames, {unlike}", stacklevel=1)
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
         return VideoResults(stamp=stamp, duration=video.duration, times=video.times, results=results)

@@ -58,7 +58,7 @@ class ChosenVideo(PerQuestionVideo):
     def save(self, path: StrPath) -> None:
         raise ValueError(f"{path}: framework 'aks' encodes other frames for each question, so there is none to save")
 
-    def _seen_for(self, text: str) -> Video:
+    def _seen_for(self, text: str, before: str | None = None) -> Video:
         each = self._model.tower.geometry.pictures
         with self._running():
             (relevance,) = self._matcher.logits(self._matcher.embed_texts([text]), self._embeddings)

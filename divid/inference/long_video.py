@@ -18,6 +18,7 @@ from divid.model.running import unwrapped
 from divid.progress import progress
 from divid.searching.index import Index, Profile
 from divid.searching.passages import passages
+from divid.storage.files import StrPath
 from divid.video.read import frames_at
 from divid.video.sampling import within
 from divid.video.types import Clip, Reel, Seconds
@@ -60,10 +61,17 @@ class LongVideo(PerQuestionVideo):
     def thumbnails_of(self, answer: Answer) -> NDArray[np.uint8]:
         return np.stack([self._pictures[time] for time in answer.times])
 
-    def _seen_for(self, text: str) -> Video:
+    def save(self, path: StrPath) -> None:
+        lost = "so questions about the reopened video will not get frames of their own"
+        warnings.warn(
+            f"{path}: holds only an even spread, {lost}; open the video with cache=True instead", stacklevel=2
+        )
+        super().save(path)
+
+    def _seen_for(self, text: str, before: str | None = None) -> Video:
         with self._running():
             try:
-                clip, peaks = self._choose(text)
+                clip, peaks = self._choose([text] if before is None else [text, before])
             except ModelError:
                 raise
             except (OSError, ValueError) as error:
@@ -75,14 +83,15 @@ class LongVideo(PerQuestionVideo):
         self._pictures.update(zip(video.times, video.thumbnails, strict=True))
         return video
 
-    def _choose(self, text: str) -> tuple[Clip, Seconds]:
+    def _choose(self, texts: list[str]) -> tuple[Clip, Seconds]:
         """Where a frame is two pictures, each is shown twice: its neighbour may be minutes away."""
         repeats = unwrapped(self._owner.model).tower.geometry.pictures
         index, (_, height, width, _) = self._index, self._even.frames.shape
         with progress("Indexing", 1) as advance:
-            (profile,) = index.profiles(index.matcher.embed_texts([text]), advance, self._window)
-        moments, peaks = focused(profile, *self._window, max(len(self._even.times) // repeats, 1))
+            profile, *before = index.profiles(index.matcher.embed_texts(texts), advance, self._window)
+        moments, peaks = focused(profile, *self._window, max(len(self._even.times) // repeats, 1), *before)
         clip = frames_at(self._reel, moments, (height, width))
+        index.check_unchanged()
         times, each_once = np.unique(clip.times, return_index=True)
         later = _REPEAT_S * np.arange(repeats)
         return Clip(
@@ -92,18 +101,31 @@ class LongVideo(PerQuestionVideo):
 
 def too_sparse(reel: Reel, start: float, end: float, count: int) -> str | None:
     """The complaint, if `count` evenly spread frames would miss most of what happens in this window."""
-    shown, gap = within(reel.times, start, end), (end - start) / count
-    if end - start > LONG_S and gap > _FAR_APART_S and shown.stop - shown.start > count:
-        return f"{reel.name}: {count} frames would fall {gap:.0f} s apart"
+    shown = within(reel.times, start, end)
+    if are_far_apart(count, end - start) and shown.stop - shown.start > count:
+        return f"{reel.name}: {count} frames would fall {(end - start) / count:.0f} s apart"
     return None
 
 
-def focused(profile: Profile, start: float, end: float, count: int) -> tuple[Seconds, Seconds]:
-    """At most `count` rising moments from `start` to `end`, half of them in the best passages; and those peaks."""
+def are_far_apart(count: int, seconds: float) -> bool:
+    """Whether a window this long gets other frames for each question."""
+    return seconds > LONG_S and seconds / count > _FAR_APART_S
+
+
+def focused(
+    profile: Profile, start: float, end: float, count: int, before: Profile | None = None
+) -> tuple[Seconds, Seconds]:
+    """At most `count` rising moments from `start` to `end`, half of them in the best passages; and those peaks.
+
+    The best passage of the question `before` stays among them, since a follow-up may only call its subject "it".
+    """
     step, share = profile.step, (count + 1) // 2
     most = min(max(share // _FEWEST_FRAMES_A_PASSAGE, 1), _MOST_PASSAGES)
     found = list(islice(passages(profile), most))
     found = [passage for passage in found if passage.logit > found[0].logit - _NEAR_THE_BEST]
+    if before is not None and share >= 2 * _FEWEST_FRAMES_A_PASSAGE:
+        kept = next(passages(before))
+        found = found if any(one.start <= kept.peak <= one.end for one in found) else [*found[: most - 1], kept]
     peaks = np.array([passage.peak for passage in found])
     moments = [start + (np.arange(count - share) + 0.5) * (end - start) / max(count - share, 1)]
     for passage, peak, frames in zip(found, peaks, np.array_split(range(share), len(found)), strict=True):

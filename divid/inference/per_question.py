@@ -23,7 +23,8 @@ class PerQuestionVideo(Video):
     def chat(self, earlier: Sequence[tuple[str, str]] = ()) -> Chat:
         return _Chat(self, earlier)
 
-    def _seen_for(self, text: str) -> Video:
+    def _seen_for(self, text: str, before: str | None = None) -> Video:
+        """`before` is the question of the turn before, in a chat."""
         raise NotImplementedError
 
     def _told(self, answer: Answer) -> Answer:
@@ -32,15 +33,14 @@ class PerQuestionVideo(Video):
 
 
 class _Chat(Chat):
-    """The first question that it is asked chooses the frames for all."""
+    """Each turn has frames of its own, on which the turns before it are read again."""
 
     def __init__(self, whole: PerQuestionVideo, earlier: Sequence[tuple[str, str]]) -> None:
         self.history = []
-        self._whole, self._earlier = whole, earlier
+        self._whole, self._earlier = whole, list(earlier)
 
     def ask(self, question: str, **options: Any) -> Answer:
-        if not self.history:
-            super().__init__(self._whole._seen_for(checked([question], "question")[0]), self._earlier)
-        answer = self._whole._told(super().ask(question, **options))
-        self.history[-1] = answer
-        return answer
+        turns = self._earlier + [(answer.question, answer.text) for answer in self.history]
+        video = self._whole._seen_for(checked([question], "question")[0], turns[-1][0] if turns else None)
+        self.history.append(self._whole._told(video.chat(turns).ask(question, **options)))
+        return self.history[-1]

@@ -1,9 +1,10 @@
 """Putting the hits where people work: a table or subtitles, one HTML page with no script, and clips."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import jinja2
 import numpy as np
@@ -12,7 +13,7 @@ from divid.data.values import words_of
 from divid.progress import track
 from divid.searching.findings import Findings, Hit
 from divid.searching.text_formats import as_csv, as_srt, as_vtt, clock, printable
-from divid.storage.files import StrPath, check_file_place, write_text
+from divid.storage.files import StrPath, as_path, check_file_place, write_text
 from divid.video.write import save_video, thumbnails
 
 if TYPE_CHECKING:
@@ -24,13 +25,15 @@ _LOGITS = (-12, 2)  # The bottom and the top of every timeline, so that they can
 _LONGEST_NAME = 24  # Letters, of up to four bytes each.
 
 
-def page(findings: Findings) -> str:
+def page(findings: Findings, clips: str | None = None) -> str:
+    """`clips` is the folder of the hits' clips, relative to the page."""
     options: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, **options)
     pages.filters |= {"clock": clock, "printable": printable, "outline": _outline}
     seconds = sum(profiles[0].end for profiles in findings.profiles.values())
     pictures = {hit: _thumbnails(hit) for hit in sorted(findings.hits, key=lambda hit: hit.video)}  # Each opens once.
-    return pages.get_template("page.html").render(findings=findings, seconds=seconds, link=_link, pictures=pictures)
+    links = {hit: _link(rank, hit, clips) for rank, hit in enumerate(findings.hits, 1)}
+    return pages.get_template("page.html").render(findings=findings, seconds=seconds, links=links, pictures=pictures)
 
 
 def _outline(profile: "Profile") -> str:
@@ -45,12 +48,14 @@ def _thumbnails(hit: Hit) -> list[str]:
     return thumbnails(hit.video, np.linspace(hit.start, hit.end, 2 * _FRAMES + 1)[1::2], _HEIGHT)
 
 
-def _link(hit: Hit) -> str:
-    """A browser plays just that stretch of the file, on the machine that searched."""
+def _link(rank: int, hit: Hit, clips: str | None) -> str:
+    """To the hit's clip, which can move with the page. Or else to that stretch of the file, where it was searched."""
+    if clips is not None:
+        return quote(os.fsencode(Path(clips, _clip_name(rank, hit))))
     return f"{Path(hit.video).absolute().as_uri()}#t={hit.start},{hit.end}"
 
 
-_FORMATS = {".csv": as_csv, ".srt": as_srt, ".vtt": as_vtt, ".html": page}
+_FORMATS: dict[str, Callable[[Findings], str]] = {".csv": as_csv, ".srt": as_srt, ".vtt": as_vtt, ".html": page}
 
 
 def check_places(outs: Sequence[Path], clips: Path | None) -> None:
@@ -67,8 +72,10 @@ def check_places(outs: Sequence[Path], clips: Path | None) -> None:
 
 
 def write(findings: Findings, outs: Sequence[StrPath], clips: StrPath | None) -> None:
-    for out in outs:
-        write_text(out, _FORMATS[Path(out).suffix.lower()](findings))
+    for out in map(as_path, outs):
+        spell = _FORMATS[out.suffix.lower()]
+        beside = spell is page and clips is not None and os.path.relpath(as_path(clips), out.parent)
+        write_text(out, page(findings, beside) if beside else spell(findings))
     if clips is not None:
         by_video = sorted(enumerate(findings.hits, 1), key=lambda pair: pair[1].video)
         for rank, hit in track(by_video, "Cutting clips"):

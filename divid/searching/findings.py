@@ -32,3 +32,4 @@ class Findings:
     hits: list[Hit] = field(default_factory=list)  # best first
     profiles: "dict[str, list[Profile]]" = field(default_factory=dict)  # of each video that was read, by query
     failures: list[str] = field(default_factory=list)  # each names a file or folder that was not searched
+    gaps: list[str] = field(default_factory=list)  # each names a file of which a part was not searched

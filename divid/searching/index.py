@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,11 +17,14 @@ from safetensors.numpy import save_file
 
 from divid.searching.encoder import Floats, Matcher
 from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
+from divid.storage.files import disk_state
 from divid.storage.versions import check_version
-from divid.video.fingerprint import fingerprint
+from divid.video.fingerprint import cached_fingerprint, fingerprint
+from divid.video.index import leaves_out, other_streams_note
 from divid.video.read import frames_at
-from divid.video.sources import open_reel
+from divid.video.sources import files_of, open_reel
 from divid.video.types import Clip, Reel, Seconds, Source, Times
+from divid.video.video_file import Video
 
 Window = tuple[float, float]
 
@@ -31,7 +33,6 @@ _FEWEST_FRAMES = 16  # A short video is sampled more densely.
 _FRAMES_A_PART = 64  # A kill loses at most these.
 _VERSION = 1
 _HEADER = "divid_index"
-_SETTLED_S = 2  # The coarsest clock of a file system. A newer file could change again and keep its times.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,11 @@ class _Part:
 
 
 class Index:
-    """Only one part is in memory at a time. Without `cache`, all are, and the disk is left alone."""
+    """Only one part is in memory at a time. Without `cache`, all are, and the disk is left alone.
+
+    Attributes:
+        gaps: What `profiles` has found that it could not index, such as the rest of a cut file.
+    """
 
     def __init__(
         self,
@@ -79,13 +84,21 @@ class Index:
         self.matcher, self._source, self._times, self._every = matcher, source, times, every
         self._disk = DiskCache(cache_home() / "index", cache_limit_bytes()) if cache else None
         self._held: dict[int, _Part] = {}
+        self.gaps: list[str] = []
+        self._state = self._disk_state()
 
     @cached_property
     def reel(self) -> Reel:
         """The video itself. An index that is whole does not open it."""
-        if self._disk is not None:
-            _ = self._key  # Now, so that both are of the same file.
-        return open_reel(self._source, times=self._times)
+        reel = open_reel(self._source, times=self._times)
+        if isinstance(reel, Video) and reel.index.other_streams:
+            reel.notes = [*reel.notes, f"{reel.name}: {other_streams_note(reel.index)}"]
+        return reel
+
+    def check_unchanged(self) -> None:
+        """Call it after reading frames. Another file under the same name may decode without any error."""
+        if self._disk_state() != self._state:
+            raise ValueError(f"{self._name}: has changed since it was opened")
 
     def profiles(
         self, texts: Floats, advance: Callable[[float], object] = lambda share: None, window: Window | None = None
@@ -101,6 +114,7 @@ class Index:
             for text in (self._name + note for note in part.warnings if note not in told):
                 if text not in said:
                     warnings.warn(text, stacklevel=1)
+            self.gaps += [self._name + note for note in part.warnings if note not in told and leaves_out(note)]
             told.update(part.warnings)
             logits.append(self.matcher.logits(texts, part.rows))
             advance(len(part.rows) / self._count(part.extent) if wanted is None else 1 / len(wanted))
@@ -114,6 +128,7 @@ class Index:
     def logits_at(self, text: Floats, moments: Seconds) -> Floats:
         """Look at other moments than the index's own."""
         frames = frames_at(self.reel, moments, self.matcher.size).frames
+        self.check_unchanged()
         return self.matcher.logits(text[None], self.matcher.embed_frames(frames))[0]
 
     def _parts(self, wanted: range | None) -> Iterator[_Part]:
@@ -129,6 +144,7 @@ class Index:
                         if len(own) and ahead not in decoding:
                             decoding[ahead] = thread.submit(frames_at, self.reel, own, self.matcher.size)
                     rows = self.matcher.embed_frames(decoding[number].result().frames)
+                    self.check_unchanged()
                     notes = [text.removeprefix(self._name) for text in self.reel.told]
                     self._store(number, part := _Part(rows, self._extent, notes))
                 decoding.pop(number, None)
@@ -157,21 +173,13 @@ class Index:
 
     @cached_property
     def _key(self) -> str:
-        return digest(_VERSION, self.matcher.identity, self._every, self._content())
+        is_file = bool(self._name) and Path(self._name).is_file() and self._times is None
+        content = cached_fingerprint(Path(self._name)) if is_file else fingerprint(self._source, times=self._times)
+        self.check_unchanged()
+        return digest(_VERSION, self.matcher.identity, self._every, content)
 
-    def _content(self) -> str:
-        """Hours of video take long to hash, so a file's hash is kept for as long as the file is untouched."""
-        source, disk = self._source, self._disk
-        if disk is None or not isinstance(source, str | os.PathLike) or not Path(source).is_file():
-            return fingerprint(source, times=self._times)
-        status = Path(source).stat()
-        key = digest(str(Path(source).resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if (known := disk.get(key, Path.read_text)) is not None:
-            return known
-        settled, content = time.time() - status.st_ctime > _SETTLED_S, fingerprint(source)
-        if settled:
-            disk.put(key, lambda path: path.write_text(content))
-        return content
+    def _disk_state(self) -> list[object]:
+        return [disk_state(path) for path in files_of(self._source)]
 
 
 def _moments(extent: Window, count: int) -> Seconds:

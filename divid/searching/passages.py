@@ -15,6 +15,7 @@ _LIKELY = -5.3  # From here on the index alone would say yes.
 _SURROUNDINGS_S, _BACKGROUND = 60, 0.1  # The background is this quantile of the moments so near.
 _BRIDGED_S = 2  # A short video has denser frames, which must not part what a long one's would join.
 _SHARP_S = 0.5
+_PEAKS_TRIED, _WORTH_TRYING = 4, 2.0  # A lower peak is tried if those before it fell this far below its logit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,17 +63,26 @@ def _run(logits: Floats, level: float, dip: int) -> int:
     return last
 
 
-def confirmed(passage: Passage, profile: Profile, logits_at: Callable[[Seconds], Floats]) -> float:
-    """The peak's logit, as far as a frame just before or after it agrees. The best of many frames is often a fluke."""
-    gap = min(profile.step / 4, _SHARP_S)
-    return min(passage.logit, float(logits_at(passage.peak + np.array([-gap, gap])).max()))
+def confirmed(passage: Passage, profile: Profile, logits_at: Callable[[Seconds], Floats]) -> Passage:
+    """With the peak that a frame just before or after it bears out best. The best of many frames is often a fluke."""
+    gap, own = min(profile.step / 4, _SHARP_S), profile.within(passage.start + 1e-6, passage.end - 1e-6)
+    best = replace(passage, logit=-math.inf)
+    for index in np.argsort(-own.logits, kind="stable")[:_PEAKS_TRIED]:
+        if (logit := float(own.logits[index])) > best.logit + _WORTH_TRYING:
+            peak = float(own.moments[index])
+            logit = min(logit, float(logits_at(peak + np.array([-gap, gap])).max()))
+            best = replace(passage, peak=peak, logit=logit) if logit > best.logit else best
+    return best
 
 
 def sharpened(passage: Passage, profile: Profile, logits_at: Callable[[Seconds], Floats]) -> Passage:
     """Each end lies between a moment that matches and one that does not. Halve that gap until it is small."""
-    ends, gap = np.array([passage.start, passage.end]), profile.step
-    outwards = np.array([-1, 1]) * [passage.start > profile.start + gap / 2, passage.end < profile.end - gap / 2]
-    while gap > _SHARP_S and outwards.any():
-        gap /= 2
-        ends += outwards * np.where(logits_at(ends) >= passage.level, gap, -gap) / 2
-    return replace(passage, start=float(ends[0]), end=float(ends[1]))
+    ends, half = np.array([passage.start, passage.end]), np.array([profile.step, -profile.step]) / 2
+    inside, outside = ends + half, (ends - half).clip(profile.start, profile.end)
+    if (at_edge := abs(outside - ends) < profile.step / 4).any():  # Nobody has looked at the video's edges yet.
+        inside = np.where(at_edge & (logits_at(outside) >= passage.level), outside, inside)
+    while (open_ := abs(inside - outside) > _SHARP_S).any():
+        matches = logits_at(middle := (inside + outside) / 2) >= passage.level
+        inside, outside = np.where(open_ & matches, middle, inside), np.where(open_ & ~matches, middle, outside)
+    start, end = ((inside + outside) / 2).tolist()
+    return replace(passage, start=start, end=end)

@@ -58,7 +58,9 @@ class Searcher:
         with progress("Indexing", sum(sizes.values())) as advance:
             for file, size in sizes.items():
                 with _noting(findings):
-                    findings.profiles[file] = self._index(file).profiles(texts, lambda share: advance(share * size))  # noqa: B023
+                    index = self._index(file)
+                    findings.profiles[file] = index.profiles(texts, lambda share: advance(share * size))  # noqa: B023
+                    findings.gaps += index.gaps
 
         for number, query in enumerate(findings.queries):
             own = {file: profiles[number] for file, profiles in findings.profiles.items()}
@@ -75,7 +77,7 @@ class Searcher:
         for query, text, profile in zip(queries, texts, index.profiles(texts, window=(start, end)), strict=True):
             logits_at = partial(index.logits_at, text)
             scored = [
-                (self._score(source, query, each, confirmed(each, profile, logits_at)), each)
+                (self._score(source, query, confirmed(each, profile, logits_at)), each)
                 for each in passages(profile, least_logit(0.5, checked=self._model is not None))
             ]
             scored.sort(key=lambda pair: -pair[0])
@@ -105,16 +107,16 @@ class Searcher:
         for file, passage in track(candidates, f"Checking {query}"):
             with _noting(findings):
                 logits_at = partial(self._index(file).logits_at, text)
-                logit = confirmed(passage, profiles[file], logits_at)
-                if logit >= floor and (value := self._score(file, query, passage, logit)) >= min_score:
+                best = confirmed(passage, profiles[file], logits_at)
+                if best.logit >= floor and (value := self._score(file, query, best)) >= min_score:
                     sharp = sharpened(passage, profiles[file], logits_at)
                     start, end = round(sharp.start, 3), round(sharp.end, 3)
                     yield Hit(query=query, video=file, start=start, end=end, score=round(value, 4))
 
-    def _score(self, source: Source, query: str, passage: Passage, logit: float) -> float:
+    def _score(self, source: Source, query: str, passage: Passage) -> float:
         """The model sees a few frames around the peak together, as one short video."""
         if self._model is None:
-            return score(logit)
+            return score(passage.logit)
         model, processor = self._model.model, self._model.processor
         start, end = max(passage.start, passage.peak - _CHECKED_S / 2), min(passage.end, passage.peak + _CHECKED_S / 2)
         moments = np.linspace(start, end, 2 * _FRAMES_CHECKED + 1)[1::2]
@@ -125,7 +127,7 @@ class Searcher:
                 verdict = yes_against_no(model, processor, cache, processor.prompts.ask_presence(query))
         except ValueError as error:
             raise ModelError(str(error)) from error
-        return score(logit, verdict.item())
+        return score(passage.logit, verdict.item())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from divid.video.clock import packet_times
-from divid.video.container import format_of, open_container
+from divid.video.container import format_of, open_container, video_streams
 from divid.video.local import LocalFile
 from divid.video.packets import DAMAGED, HIDDEN, KEY, Packets, scan
 from divid.video.sampling import TOLERANCE_S
@@ -19,6 +19,7 @@ class Index:
     format: str
     codec: str
     video_streams: int
+    other_streams: int  # Those of them that are videos too, and not cover art.
     stream_index: int
     table: np.ndarray  # A row a packet.
     packet_times: Seconds
@@ -73,6 +74,7 @@ def build_index(file: LocalFile) -> Index:
             format=format_of(container),
             codec=packets.stream.codec.canonical_name,
             video_streams=len(container.streams.video),
+            other_streams=len(video_streams(file.name, container)) - 1,
             stream_index=packets.stream.index,
             table=packets.table,
             packet_times=times,
@@ -88,6 +90,17 @@ def damage_note(times: Seconds) -> str:
     known = times[~np.isnan(times)]
     where = f" from {known.min():.2f} s" if len(known) else ""
     return f"is damaged{where}; frames that cannot be decoded are left out"
+
+
+def other_streams_note(index: Index) -> str:
+    """Tell of further videos in the file, such as a dashcam's rear view."""
+    count, advice = index.other_streams + 1, "copy each into a file of its own with ffmpeg -map"
+    return f"has {count} video streams, and all but stream {index.stream_index} are left out; {advice}"
+
+
+def leaves_out(note: str) -> bool:
+    """Whether one of the notes here says that some footage is not read."""
+    return "are left out" in note or "is cut off" in note
 
 
 def _last_length_s(packets: Packets, times: Seconds, order: Indices) -> float:

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from divid.searching import index as index_module
 from divid.searching.encoder import Matcher
 from divid.searching.index import Index, Profile
 from divid.searching.passages import passages, sharpened
@@ -81,7 +80,7 @@ def test_it_is_built_once_even_under_another_name_and_a_whole_index_does_not_ope
 
 
 def test_a_changed_file_is_noticed_though_it_keeps_its_size_and_date(matcher, tmp_path, monkeypatch):
-    monkeypatch.setattr(index_module, "_SETTLED_S", 0)
+    monkeypatch.setattr("divid.video.fingerprint._SETTLED_S", 0)
     video, other = (colours.film(tmp_path / f"{name}.mkv", 8, [(name, 0, 8)]) for name in ("red", "blue"))
     size = max(video.stat().st_size, other.stat().st_size)
     video.write_bytes(video.read_bytes().ljust(size, b"\0"))

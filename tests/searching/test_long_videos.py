@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,17 +38,28 @@ def test_each_question_sees_its_own_passages_and_an_even_spread(video, tmp_path)
     plot_evidence(video, [red, blue], tmp_path / "plot.svg")
 
 
-def test_a_chat_keeps_the_frames_of_its_first_question(video):
+def test_each_turn_of_a_chat_sees_its_own_passage_and_that_of_the_turn_before(video):
     chat = video.chat()
-    first, second = (chat.ask(question, max_new_tokens=2) for question in ("blue", "red"))
-    assert first.times == second.times
-    assert inside(first, 126, 133) >= 4
+    first, second = (chat.ask(question, max_new_tokens=2) for question in ("green", "blue"))
+    assert inside(first, 126, 133) == 0 and min(inside(second, 126, 133), inside(second, 395, 400)) >= 2
     assert chat.history == [first, second]
+    assert video.chat([("green", first.text)]).ask("blue", max_new_tokens=2) == second
+
+
+@pytest.mark.filterwarnings("ignore:.*apart")
+def test_a_file_that_is_replaced_is_never_indexed_as_the_one_before(long, model, encoder, tmp_path):
+    video = divid.load(model).open(path := shutil.copy(long, tmp_path / "a.mp4"), encoder=encoder, cache=True)
+    shutil.copy(long, tmp_path / "b.mp4")
+    (tmp_path / "b.mp4").replace(path)
+    with pytest.warns(UserWarning, match="has changed since it was opened"):
+        video.ask("red", max_new_tokens=1)
+    assert not list(Path(os.environ["DIVID_CACHE"]).glob("index/*/*"))
 
 
 def test_what_belongs_to_no_question_is_the_even_spread(video, long, model, tmp_path):
     even = read_frames(long, 16).times.tolist()
-    video.save(tmp_path / "long.divid")
+    with pytest.warns(UserWarning, match="holds only an even spread"):
+        video.save(tmp_path / "long.divid")
     assert video.times == divid.load(model, device="cpu").reopen(tmp_path / "long.divid").times == even
     assert (video.duration, video.window) == (400, (0, 400))
 

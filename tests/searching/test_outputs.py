@@ -2,6 +2,7 @@ import csv
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
+from urllib.parse import unquote
 
 import av
 import numpy as np
@@ -64,6 +65,13 @@ def test_the_page_holds_its_own_pictures_and_users_text_as_text(findings, tmp_pa
     assert [own["src"][:23] for _, own in tags if "src" in own] == ["data:image/jpeg;base64,"] * 6
     assert [tag for tag, _ in tags if tag in ("script", "rect", "polygon")] == ["polygon", "rect", "rect"]
     assert all(part in "".join(texts) for part in ("<script>", "<img src=x>", "<b>.mp4: bad", "not found"))
+
+
+def test_the_page_still_leads_to_its_clips_when_both_are_moved(findings, tmp_path):
+    write(findings, [tmp_path / "out/hits.html"], tmp_path / "out/my #clips")
+    moved = (tmp_path / "out").rename(tmp_path / "moved")
+    links = re.findall(r'href="([^#"][^"]*)"', (moved / "hits.html").read_text())
+    assert len(links) == 2 and all((moved / unquote(link)).is_file() for link in links)
 
 
 def test_the_table_has_one_line_a_hit_and_no_control_code(findings):

@@ -1,12 +1,16 @@
 import json
 import shutil
 
+import av
+import numpy as np
 import pytest
 import torch
 
 import divid
 from divid.data import Sample, write_samples
 from divid.inference import VideoModel
+from divid.searching.index import Profile
+from divid.searching.passages import confirmed, passages
 from divid.searching.scoring import least_logit, score
 from tests import tiny
 from tests.data.command import run
@@ -33,6 +37,34 @@ def test_every_occurrence_or_none(long, options, check):
 def test_a_lone_frame_that_matches_is_no_hit_and_a_second_of_them_is(tmp_path, options):
     video = colours.film(tmp_path / "v.mp4", 40, [("red", 10.8, 11.2), ("red", 20.8, 21.8)])  # Indexed at 11 and 21 s.
     assert spans(divid.search(video, "red", check=False, **options)) == pytest.approx([20.8, 21.8], abs=0.3)
+
+
+def test_a_fluke_does_not_take_the_event_after_it_along():
+    profile = Profile(np.array([-14, 4, -14, 0, 0, 0, -14, -14], np.float32), 0, 16)
+    best = confirmed(next(passages(profile)), profile, lambda at: np.where((at > 6) & (at < 12), 0.0, -14))
+    assert (best.peak, best.logit) == (7, 0)
+
+
+def test_ends_are_sharp_in_a_videos_first_and_last_step(tmp_path, options):
+    video = colours.film(tmp_path / "v.mp4", 40, [("red", 0.8, 6), ("red", 30, 39.2)])
+    assert spans(divid.search(video, "red", check=False, **options)) == pytest.approx([0.8, 6, 30, 39.2], abs=0.3)
+
+
+def test_a_cut_file_and_a_second_stream_are_named_on_the_page_and_in_the_status(tmp_path, options, capsys):
+    whole = colours.film(tmp_path / "whole.mkv", 200)
+    (tmp_path / "cut.mkv").write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    with av.open(str(whole)) as source, av.open(str(tmp_path / "two.mkv"), "w") as target:
+        streams = [target.add_stream_from_template(source.streams.video[0]) for _ in "ab"]
+        for packet in (packet for packet in source.demux() if packet.size):
+            for stream in streams:
+                copy = av.Packet(bytes(packet))
+                copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
+                copy.stream, copy.is_keyframe = stream, packet.is_keyframe
+                target.mux(copy)
+    for name, note in 2 * [("cut.mkv", "is cut off"), ("two.mkv", "has 2 video streams")]:  # Then from the cache.
+        given = "--query", "red", "--no-check", "--encoder", options["encoder"], "--out", tmp_path / "hits.html"
+        result = run(capsys, "search", tmp_path / name, *given)
+        assert result.status == 1 and note in result.err and note in (tmp_path / "hits.html").read_text()
 
 
 def test_top_counts_for_each_query(long, options):
