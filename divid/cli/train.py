@@ -50,7 +50,7 @@ def distill(
     vlm: Annotated[str | None, typer.Option(help="The VLM to convert and teach; by default the recipe's.")] = None,
     videos: Annotated[Path | None, typer.Option(help="A folder of videos. They need no labels.")] = None,
     pictures: Annotated[Path | None, typer.Option(help="A folder of pictures to insert into the videos.")] = None,
-    recipe: Annotated[str, typer.Option(help="A file, or one of Divid's own: default, smolvlm2.")] = "default",
+    recipe: Annotated[str, typer.Option(help="A file, or the name of one in train/distill.")] = "default",
     as_json: AsJson = False,
 ) -> None:
     """Teach a converted VLM to answer as its source does, or resume that. Works under torchrun and deepspeed."""

@@ -79,7 +79,7 @@ class Frames:
         contextual: Their K and V in each layer, where those come from a pass through the language model.
         joint: The K and V in each layer of the latest shortlists that went through it together.
         projected: Their K and V by layer, where those come from the layer's projector.
-        differences: By video, how badly each frame stands for each other one.
+        differences: By video, how unlike each other its frames look.
         preferred: If set, shortlists are made of these frames, provided that there are enough.
     """
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 Floats = NDArray[np.float32]
 
 _STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
-_LIKELY = 0.06  # The probability, by a trained vote, from which a frame is worth a place.
-_TIME_WEIGHT = 8.0  # How much the whole video's length counts against the typical difference between two frames.
+_LIKELY = 0.1  # The probability, by a trained vote, from which a frame is worth a place.
+_MOVING = 2.0  # What moving a keyframe costs, for each frame squared, in units of `differences`.
 
 
 class LearnedVote(nn.Module):
@@ -62,28 +62,30 @@ def attended_frames(attention: Floats, neutral: Floats) -> list[int]:
 
 
 def differences(features: Tensor) -> Floats:
-    """[frames, frames]: how badly one of a video's frames stands for another, by their looks and their times."""
+    """[frames, frames]: how unlike each other a video's frames look. The mean is 1."""
     looks = features.detach().flatten(1).float()
     squares = torch.cdist(looks, looks, compute_mode="donot_use_mm_for_euclid_dist").square().cpu().numpy()
-    places = np.arange(len(looks), dtype=np.float32) / len(looks)
-    return squares / (squares.mean() or 1) + _TIME_WEIGHT * 6 * np.square(places - places[:, None])
+    return squares / (squares.mean() or 1)
 
 
-def covering_shortlist(singled_out: Sequence[int], costs: Floats, same_as: Sequence[int], count: int) -> list[int]:
-    """Up to half the places go to frames that are `singled_out`, and the rest to medoids of the video under `costs`."""
-    fixed = _distinct(singled_out, same_as)[: -(-count // 2)]
-    chosen, count = list(fixed), min(count, len(costs))
+def covering_shortlist(singled_out: Sequence[int], unlike: Floats, same_as: Sequence[int], count: int) -> list[int]:
+    """Up to half the places go to frames that are `singled_out`, and the rest to evenly spaced ones and the last.
 
-    def best_beside(others: list[int]) -> int:
-        totals = np.minimum(costs, costs[others].min(0, initial=np.inf)).sum(1)
-        totals[others] = np.inf
-        return int(totals.argmin())
-
-    while len(chosen) < count:
-        chosen.append(best_beside(chosen))
-    for place in [*range(len(fixed), count)] * 3:  # The first choices were made without knowing the later ones.
-        chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])
-    return sorted(chosen)
+    A singled-out frame takes the place of the nearest of those. Each other one moves a little if it then shows a scene
+    that would go unseen. Otherwise even spacing keeps answers closer to the source's than typical frames do.
+    """
+    frames, fixed = len(unlike), _distinct(singled_out, same_as)[: -(-count // 2)]
+    count = min(count, frames)
+    even = [*((2 * np.arange(count - 1) + 1) * frames // (2 * count)).tolist(), frames - 1]
+    for frame in sorted(fixed, key=lambda frame: frame not in even):
+        even.pop(int(np.abs(np.array(even) - frame).argmin()))
+    chosen = list(even)
+    for place, usual in enumerate(even):
+        others = fixed + chosen[:place] + chosen[place + 1 :]
+        unseen = np.minimum(unlike, unlike[others].min(0, initial=np.inf)).sum(1)
+        unseen[others] = np.inf
+        chosen[place] = int((unseen + _MOVING * np.square(np.arange(frames) - usual)).argmin())
+    return sorted(fixed + chosen)
 
 
 def spaced_shortlist(singled_out: Sequence[int], same_as: Sequence[int], count: int) -> list[int]:

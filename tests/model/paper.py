@@ -179,7 +179,7 @@ def singled_out(model, votes, neutral, stands_out=0.4):
         odds = ((votes + 1e-5) / (neutral + 1e-5)).pow(model.vote.weight[..., None]).flatten(0, 1).prod(0)
         odds = (odds / statistics.geometric_mean(odds.tolist())).tolist()
         merits = [value / (sum(odds) + len(odds)) for value in odds]
-        least = max(0.06, 1.5 * statistics.mean(merits))
+        least = max(0.1, 1.5 * statistics.mean(merits))
     return [frame for frame in sorted(range(len(merits)), key=lambda t: -merits[t]) if merits[frame] > least]
 
 
@@ -197,20 +197,19 @@ def spaced(first, frames, count):
 
 
 def covering(first, coarse, count):
-    """The `first` in up to half the places, then medoids by looks and time: built greedily, and swapped three times."""
-    frames, chosen = range(len(coarse)), first[: math.ceil(count / 2)]
+    """The `first` in up to half the places. Evenly spaced frames and the last fill the rest, and move to new scenes."""
+    frames, first, count = range(len(coarse)), first[: math.ceil(count / 2)], min(count, len(coarse))
     looks = [[float((a - b).square().sum()) for b in coarse] for a in coarse]
-    typical, free = statistics.mean(x for row in looks for x in row) or 1, range(len(chosen), min(count, len(frames)))
-
-    def cost(medoids):
-        return sum(min(looks[m][t] / typical + 48 * ((m - t) / len(frames)) ** 2 for m in medoids) for t in frames)
-
-    for place in [*free] * 4:
-        others = chosen[:place] + chosen[place + 1 :]
-        chosen[place : place + 1] = [
-            min((t for t in frames if t not in others), key=lambda t: round(cost([*others, t]), 4))
-        ]
-    return sorted(chosen)
+    typical = statistics.mean(x for row in looks for x in row) or 1
+    even = [int((i + 0.5) * len(frames) / count) for i in range(count - 1)] + [frames[-1]]
+    for frame in [t for t in first if t in even] + [t for t in first if t not in even]:
+        even.remove(min(even, key=lambda t: abs(t - frame)))
+    chosen = list(even)
+    for place, usual in enumerate(even):
+        others = first + chosen[:place] + chosen[place + 1 :]
+        unseen = {m: sum(min(looks[k][t] for k in [*others, m]) for t in frames) for m in frames if m not in others}
+        chosen[place] = min(unseen, key=lambda m: unseen[m] / typical + 2 * (m - usual) ** 2)
+    return sorted(first + chosen)
 
 
 def run(model, inputs, neutral=None):

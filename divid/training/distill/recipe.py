@@ -42,5 +42,7 @@ class DistillRecipe(TrainingRecipe):
     vlm: PathText
     data: DataSettings
     model: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    router_pace: PositiveFloat = 3  # times the learning rate: a router's input is small, so its weights must go further
+    gate_shift: float = 0.7  # added to each router's logit of the spatial branch after training
     int8: bool = True  # whether, on a CPU, the passes that need no gradient multiply in int8
     train: DistillTrainSettings = DistillTrainSettings()

@@ -35,7 +35,6 @@ from divid.video.read import probe
 
 T = TypeVar("T")
 
-_ROUTER_PACE = 3  # times the learning rate. A router's input is small, so its weights have further to go.
 _REPORT = "report.json"
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp")
 
@@ -119,7 +118,10 @@ class DistillTrainer(RecipeTrainer):
         learning = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         routers, settings = [learning.pop(name) for name in list(learning) if "router.weight" in name], self.settings
         self.optimizer = torch.optim.AdamW(
-            [{"params": list(learning.values())}, {"params": routers, "lr": _ROUTER_PACE * settings.learning_rate}],
+            [
+                {"params": list(learning.values())},
+                {"params": routers, "lr": self._recipe.router_pace * settings.learning_rate},
+            ],
             lr=settings.learning_rate,
             betas=settings.adam_betas,
             eps=settings.adam_epsilon,
@@ -189,8 +191,13 @@ class DistillTrainer(RecipeTrainer):
             return report.figures(self.gather(report.outcomes(model, self._processor, own, control=control)))
 
     def finish(self) -> None:
-        """Fit the vote, and write the report."""
+        """Shift the gates, fit the vote, and write the report.
+
+        What the temporal branch has learnt fits the training videos better than others, so it gets less weight.
+        """
         model, count = self._converted, frames_of_equal_cost(self._converted)
+        for layer in model.model.layers:
+            layer.router.bias.data[1::2] += self._recipe.gate_shift
         before = reconfigured(model, fresh=True, distilled=False)
         figures = {
             "before": self._figures(before.use_int8() if model.in_int8 else before),
