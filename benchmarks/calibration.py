@@ -34,7 +34,7 @@ def pairs(paths):
         texts = np.concatenate([matcher.embed_texts(queries[:1]), embedded])
         logits = matcher.logits(texts, matcher.embed_frames(read_frames(path, 1, size=matcher.size).frames))[:, 0]
         frames = read_frames(path, 1, size=(processor.frame_size,) * 2).frames.repeat(3, 0)
-        cache = encode(model, processor, Clip(frames, np.arange(3.0), 3.0)).cache
+        cache = encode(model, processor, Clip(frames, np.arange(3.0), 3.0)).lend()
         for index in {0, *np.flatnonzero(logits > SHORTLISTED)}:
             verdict = yes_against_no(model, processor, cache, processor.prompts.ask_presence(queries[index]))
             yield number, float(index == 0), float(logits[index]), verdict.item()

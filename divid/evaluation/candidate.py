@@ -14,6 +14,8 @@ from divid.inference.settings import MODEL_SETTINGS, load_with
 from divid.storage.disk_cache import digest
 from divid.storage.files import StrPath
 
+_NOT_DESCRIBED = ("num_frames", "neutral_ids", "frame_end_ids", "frame_count_ids", "format_version")
+
 
 @contextmanager
 def seeded(device: torch.device | None = None) -> Iterator[None]:
@@ -49,11 +51,9 @@ def describe(candidate: VideoModel) -> dict[str, Any]:
     generation = json.loads(model.generation_config.to_json_string(ignore_metadata=True))
     return {
         "device": model.device.type,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": "int8" if model.in_int8 else str(model.dtype).removeprefix("torch."),
         "backend": candidate.backend,
-        "model": {
-            name: getattr(model.config, name) for name in MODEL_SETTINGS if name not in ("num_frames", "neutral_ids")
-        },
+        "model": {name: getattr(model.config, name) for name in MODEL_SETTINGS if name not in _NOT_DESCRIBED},
         "prompts": processor.prompts.to_dict(),
         "generation": {name: value for name, value in generation.items() if name != "transformers_version"},
         "model_hash": digest(model_digest(candidate.model, processor), processor.chat_template),

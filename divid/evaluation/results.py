@@ -1,8 +1,9 @@
 """What an evaluation keeps of each video. It arrives whole or not at all, so a kill loses only the work in hand."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -94,6 +95,12 @@ class OutputFolder(RunFolder):
                 "remove that file to run it again, or choose another --out"
             )
         return stored is not None
+
+    def _compare(self, before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> None:
+        """Releases differ in the settings that they have. The model's hash covers whichever matter."""
+        if prefix == "model.":
+            before = {key: before.get(key, value) for key, value in now.items()}
+        super()._compare(before, now, prefix)
 
     def _file(self, group: Group) -> Path:
         return self.path / "videos" / f"{group.name}.json"

@@ -31,8 +31,7 @@ from divid.storage.files import StrPath, remove, write_json
 if TYPE_CHECKING:
     from divid.evaluation.asking import Asker
     from divid.evaluation.searching import SearchAsker
-    from divid.inference.generating import THINKING_TOKENS
-from divid.inference.model import VideoModel
+    from divid.inference.model import VideoModel
 
 _OFFICIAL = "official_prompts"  # Their key in a run's settings.
 _MAX_NEW_TOKENS = 128
@@ -104,15 +103,18 @@ def evaluate(
     from divid.evaluation.candidate import describe, load_candidate
     from divid.evaluation.ranks import join_ranks
     from divid.evaluation.searching import SearchAsker
+    from divid.inference.generating import THINKING_TOKENS
     from divid.searching.searcher import Searcher
 
     with join_ranks() as ranks, ExitStack() as held:
+        if isinstance(model, str | os.PathLike | None) and "dtype" not in (settings or {}) and folder.has_results():
+            dtype = dtype or folder.record()[folder.identity_key].get("dtype")  # The default may have changed since.
         candidate = load_candidate(model, device, dtype, settings or {})
         thinks = candidate.processor.builder.invites_thinking(candidate.processor.prompts.grounding)
         max_new_tokens = max_new_tokens or (THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
         asking = {"frames": frames or candidate.processor.num_frames, "max_new_tokens": max_new_tokens}
         asking |= {"batch_size": batch_size}
-        record = {"divid": __version__, "search": None} | _describe_questions(benchmark) | asking | describe(candidate)
+        record = {"search": None} | _describe_questions(benchmark) | asking | describe(candidate)
         record[_OFFICIAL] = None if official is None else official.record
         asker: Asker | SearchAsker = Asker(candidate=candidate, official=official, **asking)
         if search:
@@ -221,7 +223,7 @@ def _origin(benchmark: Benchmark, model: "StrPath | VideoModel | None", videos: 
         "model": place(model) if isinstance(model, str | os.PathLike) else model.model.name_or_path,
         "annotations": place(benchmark.file),
         "videos": None if videos is None else place(videos),
-        "libraries": {name: version(name) for name in ("torch", "transformers", "av")},
+        "libraries": {"divid": __version__} | {name: version(name) for name in ("torch", "transformers", "av")},
     }
 
 

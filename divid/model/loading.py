@@ -77,7 +77,7 @@ def load_pretrained(
     _refuse_a_folder_of_checkpoints(Path(name))
     kind = model_type(name)
     if kind == "peft":
-        return load_adapter(name, partial(load_pretrained, dtype=dtype), settings)
+        return load_adapter(name, partial(load_pretrained, dtype=dtype, conversion=conversion), settings)
     if (Path(name) / "adapter_config.json").exists():
         raise ValueError(f"{name}: it holds both a model and an adapter; move the adapter's files to their own folder")
     if kind in VLMS:

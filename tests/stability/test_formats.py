@@ -50,6 +50,13 @@ def test_an_evaluations_predictions_score_as_they_did():
     assert report.metrics == {name: stored[name] for name in report.metrics}
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_evaluation_resumes_in_the_dtype_that_it_began_with(capsys):
+    benchmark = evaluation.load_benchmark("samples.jsonl")
+    evaluation.evaluate(benchmark, "evaluation", "model", frames=3, max_new_tokens=4, device="cpu", plots=False)
+    assert "resuming: 1 of 1 videos are done" in capsys.readouterr().err
+
+
 def test_a_video_of_a_converted_vlm_answers_as_it_did_though_conversion_has_changed():
     folder = STORED.with_name("v1-converted")
     expected, loaded = json.loads((folder / "expected.json").read_text()), divid.load(folder / "vlm", device="cpu")
