@@ -42,7 +42,7 @@ class Int8Llm:
                 return
             self.release(layers)
             products = [*(linear for layer in layers for linear in layer.linears()), self._head]
-            linears = [getattr(module, "base_layer", module) for module in products]
+            linears: list[Any] = [getattr(module, "base_layer", module) for module in products]
             if all(map(_can_quantise, linears)):
                 with kept_blocks([linear.weight for linear in linears], "llm") as quantize:
                     for linear in linears:

@@ -106,7 +106,7 @@ class DividForConditionalGeneration(DividSavingMixin, DividGenerationMixin):
     @property
     def in_int8(self) -> bool:
         """Whether the LLM multiplies in int8 under `torch.inference_mode`, as after a default `divid.load` on a CPU."""
-        weight = self.model.norm.weight
+        weight: Any = self.model.norm.weight
         return self.model.int8 is not None and weight.is_cpu and weight.dtype is torch.float32
 
     def use_int8(self) -> Self:

@@ -159,7 +159,7 @@ def _read(path: Path) -> Converted | None:
         weights[name] = files[source].tensor(key, known_hash)
 
     config = DividConfig(**record["config"])
-    options = {"config": config, "state_dict": weights, "dtype": torch.float32}
+    options: dict[str, Any] = {"config": config, "state_dict": weights, "dtype": torch.float32}
     model = load_weights(DividForConditionalGeneration, record["name"], **options)[0]
     model.name_or_path = model.config.name_or_path = record["name"]
     model.generation_config = transformers.GenerationConfig.from_dict(record["generation"])

@@ -114,7 +114,7 @@ class DecodeStep:
         if head_dim % 16 or not 0 < head_dim <= 256 or k.outputs % head_dim or q.outputs % k.outputs:
             raise ValueError(f"decode_step: Q of {q.outputs} and K of {k.outputs} have no heads of {head_dim}")
         sizes = (width, width, head_dim, head_dim, 2 * width, 2)
-        floats = [[_vector(*named) for named in zip(Layer._fields, layer, sizes, strict=False)] for layer in layers]
+        floats = [[_vector(*named) for named in zip(Layer._fields, layer[:6], sizes, strict=False)] for layer in layers]
         fields = [
             (*map(_address, own), *(one.fields for one in layer.linears))
             for own, layer in zip(floats, layers, strict=True)

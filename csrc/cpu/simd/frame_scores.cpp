@@ -168,9 +168,8 @@ void run(const FrameScoresParams& params, const Launch& launch) {
   }
   parallel_for(tasks.size(), workers_for(work, launch.workers), [&](int64_t task, int worker) {
     [[maybe_unused]] const FlushDenormals flush;
-    with_element(params.shape.dtype, [&](auto element) {
-      score_block<decltype(element)>(params, plan, tasks[task], worker);
-    });
+    with_element(params.shape.dtype,
+                 [&](auto element) { score_block<decltype(element)>(params, plan, tasks[task], worker); });
   });
 
   int64_t panel = 0;

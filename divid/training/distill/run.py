@@ -117,11 +117,10 @@ class DistillTrainer(RecipeTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         learning = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         routers, settings = [learning.pop(name) for name in list(learning) if "router.weight" in name], self.settings
+        groups: list[dict[str, Any]] = [{"params": list(learning.values())}]
+        groups.append({"params": routers, "lr": self._recipe.router_pace * settings.learning_rate})
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": list(learning.values())},
-                {"params": routers, "lr": self._recipe.router_pace * settings.learning_rate},
-            ],
+            groups,
             lr=settings.learning_rate,
             betas=settings.adam_betas,
             eps=settings.adam_epsilon,
