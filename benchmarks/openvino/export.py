@@ -28,7 +28,7 @@ class Tower(torch.nn.Module):
 
     def forward(self, pixels):
         embeddings = self.vision.embeddings
-        hidden = embeddings.patch_embedding(pixels).flatten(2).mT + embeddings.position_embedding.weight
+        hidden = embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2) + embeddings.position_embedding.weight
         for layer in self.vision.encoder.layers:
             hidden = layer(hidden, None)
         return self.connector(self.vision.post_layernorm(hidden))
