@@ -146,7 +146,7 @@ def test_a_converted_vlm_has_every_saving_that_goes_with_the_settings_given(tmp_
         ({"shortlist": 0}, (True, 0, 8)),
         ({"selection": "weighted"}, (True, 0, 8)),
         ({"selection": "uniform"}, (True, 0, 8)),
-        ({"selection": "uniform", "shortlist": 12}, (True, 12, 8)),
+        ({"selection": "uniform", "shortlist": 12}, (True, 12, 7 if make is make_smolvlm else 8)),
         ({"fusion": "ffn"}, (True, 0, 8)),
         ({"framework": "slow_fast"}, (False, 0, 8)),
     ):

@@ -247,10 +247,10 @@ def test_a_model_that_writes_timestamps_is_asked_in_its_own_words(folder, source
 def test_a_long_videos_frames_keep_their_aspect_and_pair_no_pictures_that_lie_far_apart(convert, tmp_path):
     write_video(tmp_path / "long.mp4", qwen.clip(pictures=40, grid=(8, 14)).frames, 0.1)
     encoder = colours.save(tmp_path / "encoder", colours.untrained())
-    chat = VideoModel(*convert("qwen3_vl")).open(tmp_path / "long.mp4", encoder=encoder).chat()
-    times = chat.ask("red", max_new_tokens=1).times
+    video = VideoModel(*convert("qwen3_vl")).open(tmp_path / "long.mp4", encoder=encoder)
+    times = video.chat().ask("red", max_new_tokens=1).times
     assert len(times) > 3 and times == pytest.approx(np.round(times, -1), abs=1e-4)
-    assert chat._video._encoded.prefix.framing.grid == (4, 7)
+    assert video._seen_for("red")._encoded.prefix.framing.grid == (4, 7)
 
 
 def test_videos_of_one_message_keep_their_aspect_in_the_first_ones_grid_and_play_in_turn(convert):

@@ -46,7 +46,8 @@ def metadata(clip):
 def smolvlm_text(clip, tokens_a_frame):
     fields = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     fields |= {"global_image_token": "<global-img>", "image_seq_len": tokens_a_frame}
-    return written_by("smolvlm", "SmolVLMProcessor", fields, {"video_metadata": metadata(clip)})
+    inputs = {"video_metadata": metadata(clip), "pixel_values": torch.empty(1, len(clip.times), 0)}
+    return written_by("smolvlm", "SmolVLMProcessor", fields, inputs)
 
 
 def qwen_text(kind, clip):
