@@ -11,7 +11,7 @@ class _Weights(NamedTuple):
 
 
 _ALONE, _CHECKED = _Weights(1.5, 0, 8.0), _Weights(1.3, 2.4, 9.3)
-# The default model's verdicts hardly leave this range. One that is surer of itself must not outweigh the index.
+# SmolVLM2-256M's verdicts hardly leave this range. One that is surer of itself must not outweigh the index.
 _FIRMEST_NO, _FIRMEST_YES = -3.0, 0.0
 
 
