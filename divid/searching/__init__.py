@@ -1,6 +1,5 @@
 """Searching hours of video for every occurrence of a thing."""
 
-from divid.searching.findings import Hit
-from divid.searching.run import search
+import lazy_loader
 
-__all__ = ["Hit", "search"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,11 +20,9 @@ from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, d
 from divid.storage.files import disk_state
 from divid.storage.versions import check_version
 from divid.video.fingerprint import cached_fingerprint, fingerprint
-from divid.video.index import leaves_out, other_streams_note
 from divid.video.read import frames_at
 from divid.video.sources import files_of, open_reel
-from divid.video.types import Clip, Reel, Seconds, Source, Times
-from divid.video.video_file import Video
+from divid.video.types import Clip, Reel, Seconds, Source, Times, leaves_out
 
 Window = tuple[float, float]
 
@@ -90,9 +88,10 @@ class Index:
     @cached_property
     def reel(self) -> Reel:
         """The video itself. An index that is whole does not open it."""
-        reel = open_reel(self._source, times=self._times)
-        if isinstance(reel, Video) and reel.index.other_streams:
-            reel.notes = [*reel.notes, f"{reel.name}: {other_streams_note(reel.index)}"]
+        from divid.video.video_file import Video  # Asking about frames in memory must work without PyAV.
+
+        if isinstance(reel := open_reel(self._source, times=self._times), Video):
+            reel.note_other_streams()
         return reel
 
     def check_unchanged(self) -> None:

@@ -92,17 +92,6 @@ def damage_note(times: Seconds) -> str:
     return f"is damaged{where}; frames that cannot be decoded are left out"
 
 
-def other_streams_note(index: Index) -> str:
-    """Tell of further videos in the file, such as a dashcam's rear view."""
-    count, advice = index.other_streams + 1, "copy each into a file of its own with ffmpeg -map"
-    return f"has {count} video streams, and all but stream {index.stream_index} are left out; {advice}"
-
-
-def leaves_out(note: str) -> bool:
-    """Whether one of the notes here says that some footage is not read."""
-    return "are left out" in note or "is cut off" in note
-
-
 def _last_length_s(packets: Packets, times: Seconds, order: Indices) -> float:
     """How long the last frame stays on screen."""
     stream = packets.stream

@@ -77,3 +77,8 @@ def tell(reel: Reel) -> Reel:
             reel.told.append(note)
             warnings.warn(note, stacklevel=2)
     return reel
+
+
+def leaves_out(note: str) -> bool:
+    """Whether one of a reel's notes says that some footage is not read."""
+    return "are left out" in note or "is cut off" in note

@@ -36,6 +36,13 @@ class Video:
         self.lost = np.zeros(len(self.times), bool)
         check_frame_size(self.name, self.size)
         self.notes = [f"{self.name}: {note}" for note in self.index.notes]
+        self._found_damage = False
+
+    def note_other_streams(self) -> None:
+        """Tell of further videos in the file, such as a dashcam's rear view."""
+        if others := self.index.other_streams:
+            told = f"has {others + 1} video streams, and all but stream {self.index.stream_index} are left out"
+            self.notes.append(f"{self.name}: {told}; copy each into a file of its own with ffmpeg -map")
 
     def pictures(self, frames: Indices, size: Size) -> Pictures:
         """Decode these frames. They come a GOP at a time, because its later packets can show damage to them."""
@@ -45,7 +52,8 @@ class Video:
             for outcome in outcomes:
                 if lost := [*outcome.damaged, *outcome.empty]:
                     self.lost |= np.isin(self.index.packet_of_frame, lost)
-                if outcome.damaged and len(self.notes) == len(self.index.notes):
+                if outcome.damaged and not self._found_damage:
+                    self._found_damage = True
                     self.notes.append(f"{self.name}: {damage_note(self.index.packet_times[list(outcome.damaged)])}")
                 for packet in sorted(outcome.found, key=frame_of_packet.__getitem__):
                     yield frame_of_packet[packet], outcome.found.pop(packet)

@@ -1,0 +1,2 @@
+from .findings import Hit as Hit
+from .run import search as search
