@@ -148,7 +148,9 @@ def test_losses_are_the_models_own_with_the_video_encoded_once(loaded, towers):
     cases = [("0.mp4", "Who?", "A man."), (None, "Who?", "Me."), ("0.mp4", "Who?", "A dog"), ("0.mp4", "Why?", "So.")]
     scores = model(simple=True).loglikelihood([request(q, f" {a}", lambda _, v=v: v and [v]) for v, q, a in cases])
     assert sum(towers) == 6
-    losses = [loaded.model(**tiny.training_batch(loaded.processor, tiny.chat(*case))).loss.item() for case in cases]
+    batches = [tiny.training_batch(loaded.processor, tiny.chat(*case)) for case in cases]
+    with torch.inference_mode():  # in int8, as the plugin runs it
+        losses = [loaded.model(**batch).loss.item() for batch in batches]
     assert scores == [(pytest.approx(loss, rel=1e-4), False) for loss in losses]
 
 
