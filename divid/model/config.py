@@ -28,6 +28,7 @@ class DividConfig(PreTrainedConfig):
         keyframe_grid: The side of a keyframe's grid of tokens.
         contextual_keyframes: Whether a keyframe's K and V come from its own pass through the LLM, and not a projector.
         joint_keyframes: Whether the shortlist makes that pass together, as the source model's prompt for those frames.
+        filler_frames: How many other frames join it in that pass, each as a copy of the keyframe that it is most like.
         distilled: Whether the model has what `divid distill` trains beside the routers: a correction of the coarse
             tokens, and a learned vote. Conversion sets it where Divid ships trained weights for the source.
         shortlist: How many frames a question may see in full, at least k; the rest are seen coarsely. 0 is every frame.
@@ -97,6 +98,7 @@ class DividConfig(PreTrainedConfig):
     budget: float | None = None
     prune_layers: list[int] | None = None
     joint_keyframes: bool = False
+    filler_frames: int = 0
     distilled: bool = False
     frame_end_ids: list[int] | None = None
     frame_count_ids: list[list[int]] | None = None
@@ -121,7 +123,7 @@ class DividConfig(PreTrainedConfig):
         """Refuse a value that makes no sense. The model calls this again: `from_pretrained` sets overrides late."""
         for name in ("num_frames", "num_keyframes", "temporal_grid", "keyframe_grid", "pixel_shuffle", "fusion_every"):
             _check_integer(name, getattr(self, name), 1)
-        for name in ("branch_lora", "shortlist", "coarse_size", "keyframe_memory_mb"):
+        for name in ("branch_lora", "shortlist", "filler_frames", "coarse_size", "keyframe_memory_mb"):
             _check_integer(name, getattr(self, name), 0)
         for name in ("contextual_keyframes", "joint_keyframes", "distilled", "int8_tower"):
             if not isinstance(getattr(self, name), bool):

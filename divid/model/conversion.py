@@ -80,6 +80,7 @@ def fitted(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         settings.pop("joint_keyframes", None)
     if not (settings | given).get("joint_keyframes"):
         settings.pop("distilled", None)
+        settings.pop("filler_frames", None)
     return settings
 
 

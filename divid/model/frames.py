@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from divid.model.batch import Sequence
-from divid.model.shortlist import Floats
+from divid.model.shortlist import Floats, differences
 from divid.model.tower import Tower
 from divid.progress import progress
 
@@ -79,8 +79,6 @@ class Frames:
         contextual: Their K and V in each layer, where those come from a pass through the language model.
         joint: The K and V in each layer of the latest shortlists that went through it together.
         projected: Their K and V by layer, where those come from the layer's projector.
-        differences: By video, how unlike each other its frames look.
-        preferred: If set, shortlists are made of these frames, provided that there are enough.
     """
 
     def __init__(
@@ -95,8 +93,7 @@ class Frames:
         self.full, self.contextual = FrameCache(len(features)), FrameCache(len(features))
         self.joint: dict[tuple[int, ...], list[Tensor]] = {}
         self.projected: dict[int, FrameCache] = {}
-        self.differences: dict[range, Floats] = {}
-        self.preferred: frozenset[int] = frozenset()
+        self._unlike: dict[range, Floats] = {}
 
     def __len__(self) -> int:
         return len(self.features)
@@ -104,6 +101,12 @@ class Frames:
     @property
     def device(self) -> torch.device:
         return self.features.device
+
+    def unlike(self, video: range) -> Floats:
+        """The `differences` of one video's frames."""
+        if video not in self._unlike:
+            self._unlike[video] = differences(self.features[video.start : video.stop])
+        return self._unlike[video]
 
 
 class FrameEncoder:

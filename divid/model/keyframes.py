@@ -4,6 +4,9 @@ The paper makes a keyframe's K and V from its features, through a projector that
 expects tokens that came through the layers below it. So contextual keyframes make that trip, and every layer's
 unrotated K and V are kept. Joint keyframes make it together, as the source model's own prompt for just those frames.
 Otherwise each goes alone, after the lead and its timestamp.
+
+A source model answers differently on few frames than on many, even where they show the same. So filler frames may stand
+between joint keyframes, each a copy of the keyframe that its coarse frame is most like. They cost the tower nothing.
 """
 
 from dataclasses import replace
@@ -23,6 +26,7 @@ from divid.model.geometry import FrameTokens, Geometry, Indices, to_device
 from divid.model.key_tokens import JointPrompt
 from divid.model.kv_cache import DividCache
 from divid.model.packing import PackingRules, pack
+from divid.model.shortlist import with_fillers
 
 if TYPE_CHECKING:
     from divid.model.modeling import DividForConditionalGeneration as Model
@@ -76,13 +80,16 @@ def _encode_jointly(model: "Model", frames: Frames, shortlists: list[list[int]])
     prompts = []
     for shortlist in shortlists:
         video = next(video for video in frames.videos if shortlist[0] in video.frames)
-        prompt = _joint_prompt(config, model.tower.geometry, video, [frame - video.frames.start for frame in shortlist])
+        own = [frame - video.frames.start for frame in shortlist]
+        shown = with_fillers(own, frames.unlike(video.frames), config.filler_frames)
+        prompt = _joint_prompt(config, model.tower.geometry, video, list(shown))
         places = prompt.lead_tokens + np.flatnonzero(prompt.tokens[prompt.lead_tokens :] == config.frame_token_id)
         placement = prompt.framing.place(len(prompt.tokens), places, rules.frame_tokens)
-        frame_places = places[: len(places) - config.video_end_row].reshape(len(shortlist), -1)
+        frame_places = places[: len(places) - config.video_end_row].reshape(len(shown), -1)[np.isin([*shown], own)]
         prompts.append(JointPrompt(shortlist, frame_places, placement.positions - placement.text_start))
         if (key := tuple(shortlist)) not in encoded:
-            encoded[key] = kept.pop(key, []) or _keys_of(model, rules, [prompt], Frames(in_full[shortlist]))
+            copied = [video.frames[frame] for frame in shown.values()]
+            encoded[key] = kept.pop(key, []) or _keys_of(model, rules, [prompt], Frames(in_full[copied]))
     kept.update(encoded)
     for key in list(kept)[:-_SHORTLISTS_KEPT]:
         del kept[key]

@@ -30,6 +30,7 @@ _DIVID_SETTINGS = (
     "branch_lora",
     "contextual_keyframes",
     "joint_keyframes",
+    "filler_frames",
     "distilled",
     "shortlist",
 )
@@ -109,14 +110,14 @@ class Divid(Method):
         self.selection = SELECTIONS[config.selection]
         if config.shortlist and (obstacle := self.needs_every_frame(config.settings())):
             raise ValueError(f"{obstacle} needs every frame in full; set shortlist to 0")
-        if config.joint_keyframes and not (
-            config.contextual_keyframes and 0 < config.shortlist <= LONGEST_JOINT_SHORTLIST
-        ):
+        fits = 0 < config.shortlist <= LONGEST_JOINT_SHORTLIST - config.filler_frames
+        if config.joint_keyframes and not (config.contextual_keyframes and fits):
             raise ValueError(
-                f"joint_keyframes needs contextual_keyframes, and a shortlist of 1 to {LONGEST_JOINT_SHORTLIST}"
+                f"joint_keyframes needs contextual_keyframes, and a shortlist of 1 to {LONGEST_JOINT_SHORTLIST} with "
+                "its filler_frames"
             )
-        if config.distilled and not config.joint_keyframes:
-            raise ValueError("distilled needs joint_keyframes")
+        if (config.distilled or config.filler_frames) and not config.joint_keyframes:
+            raise ValueError("distilled and filler_frames need joint_keyframes")
 
     @classmethod
     def conversion_settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:

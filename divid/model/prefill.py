@@ -20,7 +20,6 @@ from divid.model.running import evaluating
 from divid.model.shortlist import (
     attended_frames,
     covering_shortlist,
-    differences,
     likely_frames,
     spaced_shortlist,
     vote_gains,
@@ -158,17 +157,12 @@ def shortlist(model: "Model", frames: Frames, ballot: Ballot) -> list[int]:
     else:
         gains = vote_gains(ballot.attention, ballot.neutral)
         singled_out = likely_frames(vote_logits(model.vote.weight.to(gains.device), gains))
-    among = [at for at, frame in enumerate(own) if frame in frames.preferred]
-    among = among if len(among) >= config.shortlist else list(range(len(own)))
-    singled_out = [among.index(at) for at in singled_out if at in among]
-    same_as = [frames.same_as[own[at]] for at in among]
+    same_as = frames.same_as[own.start : own.stop]
     if config.joint_keyframes:
-        if own not in frames.differences:
-            frames.differences[own] = differences(frames.features[own.start : own.stop])
-        chosen = covering_shortlist(singled_out, frames.differences[own][among][:, among], same_as, config.shortlist)
+        chosen = covering_shortlist(singled_out, frames.unlike(own), same_as, config.shortlist)
     else:
         chosen = spaced_shortlist(singled_out, same_as, config.shortlist)
-    return [own[among[at]] for at in chosen]
+    return [own[at] for at in chosen]
 
 
 def run_voters(model: "Model", sequences: list[Sequence], frames: Frames, cache: DividCache | None) -> ForwardContext:

@@ -69,14 +69,14 @@ def differences(features: Tensor) -> Floats:
 
 
 def covering_shortlist(singled_out: Sequence[int], unlike: Floats, same_as: Sequence[int], count: int) -> list[int]:
-    """Up to half the places go to frames that are `singled_out`, and the rest to evenly spaced ones and the last.
+    """Up to half the places go to frames that are `singled_out`, and the rest to evenly spaced ones.
 
     A singled-out frame takes the place of the nearest of those. Each other one moves a little if it then shows a scene
     that would go unseen. Otherwise even spacing keeps answers closer to the source's than typical frames do.
     """
     frames, fixed = len(unlike), _distinct(singled_out, same_as)[: -(-count // 2)]
     count = min(count, frames)
-    even = [*((2 * np.arange(count - 1) + 1) * frames // (2 * count)).tolist(), frames - 1]
+    even = ((2 * np.arange(count) + 1) * frames // (2 * count)).tolist()
     for frame in sorted(fixed, key=lambda frame: frame not in even):
         even.pop(int(np.abs(np.array(even) - frame).argmin()))
     chosen = list(even)
@@ -99,6 +99,12 @@ def spaced_shortlist(singled_out: Sequence[int], same_as: Sequence[int], count: 
         farthest = int(free[np.min(distances, axis=0).argmax()])
         chosen.append(next((frame for frame in singled_out if frame in free), farthest))
     return sorted(chosen)
+
+
+def with_fillers(shortlist: Sequence[int], unlike: Floats, count: int) -> dict[int, int]:
+    """The shortlist and `count` frames in its widest gaps, in time order, each with the keyframe that it shows."""
+    shown = spaced_shortlist(shortlist, range(len(unlike)), len(shortlist) + count)
+    return {at: at if at in shortlist else shortlist[int(unlike[at, shortlist].argmin())] for at in shown}
 
 
 def _distinct(frames: Sequence[int], same_as: Sequence[int]) -> list[int]:

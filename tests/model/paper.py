@@ -147,12 +147,14 @@ def in_context(model, frames, hidden, rows_of_frame, lead):
     return entering
 
 
-def together(model, frames, video, rows_of_frame, lead, shortlist):
-    """For each layer, the rows with which a video of the shortlist alone enters it; and each row's frame."""
+def together(model, frames, coarse, video, rows_of_frame, lead, shortlist):
+    """For each layer, the rows with which a video of the shortlist and its fillers enters it; and their keyframes."""
     starts = [lead, *(rows_of_frame[:, -1] + 1)]
     parts = [(video[:lead], None)]
-    for frame in shortlist:
-        parts += [(video[starts[frame] : rows_of_frame[frame, 0]], None), (frames[frame], frame)]
+    for frame in spaced(list(shortlist), len(frames), len(shortlist) + model.config.filler_frames):
+        shown = min(shortlist, key=lambda other: (other != frame, float((coarse[other] - coarse[frame]).square().sum())))
+        stamp = video[starts[frame] : rows_of_frame[frame, 0]]
+        parts += [(stamp, None), (frames[shown], frame if frame == shown else None)]
     parts.append((video[starts[-1] :], None))
     entering = [torch.cat([rows for rows, _ in parts])]
     for layer in model.model.layers:
@@ -197,11 +199,11 @@ def spaced(first, frames, count):
 
 
 def covering(first, coarse, count):
-    """The `first` in up to half the places. Evenly spaced frames and the last fill the rest, and move to new scenes."""
+    """The `first` in up to half the places. Evenly spaced frames fill the rest, and move to new scenes."""
     frames, first, count = range(len(coarse)), first[: math.ceil(count / 2)], min(count, len(coarse))
     looks = [[float((a - b).square().sum()) for b in coarse] for a in coarse]
     typical = statistics.mean(x for row in looks for x in row) or 1
-    even = [int((i + 0.5) * len(frames) / count) for i in range(count - 1)] + [frames[-1]]
+    even = [int((i + 0.5) * len(frames) / count) for i in range(count)]
     for frame in [t for t in first if t in even] + [t for t in first if t not in even]:
         even.remove(min(even, key=lambda t: abs(t - frame)))
     chosen = list(even)
@@ -235,7 +237,7 @@ def run(model, inputs, neutral=None):
                 allowed[first] = spaced(best, len(frames), config.shortlist)
         neutral = neutral.mean(1)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
-    joint = {first: together(model, frames, hidden[:start], rows_of_frame, lead, own) for first, own in allowed.items()}
+    joint = {first: together(model, frames, coarse.detach(), hidden[:start], rows_of_frame, lead, own) for first, own in allowed.items()}
 
     for index, layer in enumerate(model.model.layers):
         hidden = corrected(model, index, hidden, coarse, rows_of_frame)

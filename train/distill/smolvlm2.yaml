@@ -1,6 +1,8 @@
 # The weights that ship for both SmolVLM2s. divid/model/weights/CREDITS.md says where the footage comes from.
 # divid distill OUT --recipe smolvlm2 --vlm ID --videos FOLDER --pictures FOLDER
 base: default.yaml
+model:
+  filler_frames: 0  # Without them a step costs less. The weights serve with any number.
 data:
   takes: 20
   train:

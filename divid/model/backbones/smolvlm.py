@@ -25,6 +25,8 @@ def _take(parts: Parts, name: StrPath, dtype: torch.dtype | str) -> None:
     # 32 frames at three eighths of the side and 7 in full cost the tower what 32 at half and 4 in full do.
     side = -(-3 * parts.config["keyframe_grid"] // 8)
     parts.lazy_tower = {"shortlist": 7, "num_keyframes": 7, "spatial_gate": 0.9}
+    if not {"spatial_gate", "shortlist", "num_keyframes"} & set(parts.given):  # Who sets those wants just such frames.
+        parts.lazy_tower["filler_frames"] = 7
     if not {"coarse_size", "temporal_grid", "keyframe_grid"} & set(parts.given):
         parts.lazy_tower |= {"temporal_grid": side, "coarse_size": side * tower.patch_size * source.scale_factor}
     parts.processor = {

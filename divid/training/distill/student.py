@@ -13,7 +13,7 @@ from divid.model.modeling import DividForConditionalGeneration
 from divid.model.prefill import Ballot, Votes, ballots, prefill, run_voters, shortlist
 from divid.model.processing import DividProcessor
 from divid.model.running import evaluating
-from divid.model.shortlist import covering_shortlist, differences
+from divid.model.shortlist import covering_shortlist
 from divid.training.distill.lesson import Lesson
 
 
@@ -48,7 +48,7 @@ class Attempt:
         config, questions, frames = self._model.config, self._lesson.questions, self._frames
         inserts = sorted({run[0] for question in questions for run in question.decisive})
         usual, found = (
-            covering_shortlist(singled_out, differences(frames.features), frames.same_as, config.shortlist)
+            covering_shortlist(singled_out, frames.unlike(self._video.frames), frames.same_as, config.shortlist)
             for singled_out in ([], inserts)
         )
         shortlists = [found if one.decisive and at % 3 else usual for at, one in enumerate(questions)]

@@ -24,7 +24,7 @@ from divid.training.distill.questions import NAME_IT, Question
 from divid.video.types import Clip
 
 _TOP_TOKENS = 64
-_FULL = {"framework": "full", "selection": "top_k", "shortlist": 0}
+_FULL = {"framework": "full", "selection": "top_k", "shortlist": 0, "filler_frames": 0}
 _FULL |= dict.fromkeys(("contextual_keyframes", "joint_keyframes", "distilled"), False)
 
 
