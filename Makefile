@@ -15,10 +15,13 @@ override VIDEO := $(value VIDEO)
 override QUESTION := $(value QUESTION)
 export VIDEO QUESTION
 
-.PHONY: demo test test-oldest test-torchao test-lmms-eval lint format bench bench-openvino example gpu-check release-check
+.PHONY: demo serve test test-oldest test-torchao test-lmms-eval lint format bench bench-openvino example gpu-check release-check
 
 demo: .venv/base
 	@$(BIN)/python examples/demo.py "$$VIDEO" "$$QUESTION"
+
+serve: .venv/serve
+	$(BIN)/divid serve $(ARGS)
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -84,6 +87,10 @@ release-check: .venv/dev
 	$(PIP) -e .
 	touch $@
 
+.venv/serve: .venv/torch $(BUILD_INPUTS)
+	$(PIP) -e '.[serve]'
+	touch .venv/base $@
+
 .venv/dev: .venv/torch $(BUILD_INPUTS)
 	$(PIP) -e '.[dev]'
-	touch .venv/base $@
+	touch .venv/base .venv/serve $@

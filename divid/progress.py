@@ -5,14 +5,17 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
+from contextvars import ContextVar
 from threading import Event, Lock, Thread
 from typing import TypeVar
 
 T = TypeVar("T")
 Advance = Callable[[float], None]
+Report = Callable[[str, float | None], None]  # a step, and the share of it that is done
 
 _FIRST_LINE_S, _NEXT_LINE_S = 15.0, 60.0
 _stderr = Lock()  # The outermost step owns it; steps inside or beside it stay quiet.
+_report: ContextVar[Report | None] = ContextVar("report", default=None)
 
 
 def is_first_rank() -> bool:
@@ -21,14 +24,35 @@ def is_first_rank() -> bool:
 
 
 @contextmanager
+def reporting(report: Report) -> Iterator[None]:
+    """In this block and on this thread, progress goes to `report` and not to stderr."""
+    token = _report.set(report)
+    try:
+        yield
+    finally:
+        _report.reset(token)
+
+
+@contextmanager
 def progress(description: str, total: float | None = None) -> Iterator[Advance]:
     """Show how far the block has come while it runs. Yields a function that advances that by an amount."""
+    if (report := _report.get()) is not None:
+        done = 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal done
+            done += amount
+            report(description, done / total if total else None)
+
+        advance(0)
+        yield advance
+        return
     if not is_first_rank() or not _stderr.acquire(blocking=False):
         yield lambda amount: None
         return
     try:
-        with (_bar if sys.stderr.isatty() else _lines)(description, total) as advance:
-            yield advance
+        with (_bar if sys.stderr.isatty() else _lines)(description, total) as shown:
+            yield shown
     finally:
         _stderr.release()
 

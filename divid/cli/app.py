@@ -4,12 +4,12 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Annotated
 
 import typer
 
-from divid.cli import ask, bench, data, evaluate, lgmr, search, train
+from divid.cli import ask, bench, data, evaluate, lgmr, search, serve, train
 from divid.cli.options import Command
 
 _BAD_INPUT = 2
@@ -18,7 +18,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS: dict[str, Callable[..., None]] = {
     "ask": ask.ask,
     "ground": ask.ground,
+    "batch": ask.batch,
+    "serve": serve.serve,
     "search": search.search,
+    "calibrate": search.calibrate,
     "init": train.init,
     "train": train.train,
     "distill": train.distill,
@@ -41,7 +44,7 @@ def divid(local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] 
 
 def main() -> None:
     """Run the command line. Bad input ends with one message and exit status 2."""
-    warn_once = cache(lambda text: print(f"warning: {text}", file=sys.stderr))
+    warn_once = lru_cache(1024)(lambda text: print(f"warning: {text}", file=sys.stderr))
     warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
     try:
         app(prog_name="divid")

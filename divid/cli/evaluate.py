@@ -101,6 +101,7 @@ def evaluate(
     search: Annotated[bool, typer.Option("--search", help="Answer a grounding benchmark with divid search.")] = False,
     encoder: Encoder = None,
     check: Check = True,
+    speech: Annotated[bool, typer.Option("--speech", help="Give the model what is said, as divid ask does.")] = False,
     judge_url: JudgeUrl = None,
     judge_model: JudgeModel = None,
     judge_prompt: JudgePrompt = None,
@@ -131,6 +132,7 @@ def evaluate(
         search=search,
         encoder=encoder,
         check=check,
+        speech=speech,
     )
     if is_first_rank():
         print(to_json(report.to_dict()) if as_json else report.to_text(beside=questions.paper))

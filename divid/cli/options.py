@@ -15,6 +15,9 @@ Model = Annotated[str | None, typer.Option(help="A model folder or hub id; by de
 Frames = Annotated[int | None, typer.Option(min=1, help="How many frames to read; by default the model's number.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by default a GPU if there is one.")]
 Encoder = Annotated[str | None, typer.Option(help="The SigLIP model that indexes; by default SigLIP2-base at 224 px.")]
+Calibration = Annotated[Path | None, typer.Option(help="A file that divid calibrate wrote for this model.")]
+Speech = Annotated[bool, typer.Option(help="Use what is said, from the subtitles or else from the sound.")]
+SpeechModel = Annotated[str | None, typer.Option(help="The Whisper that transcribes; by default whisper-base.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON: one object a result, one a line.")]
 Dtype = Annotated[str | None, typer.Option(help="int8, float32, bfloat16 or float16; by default the device's.")]
 Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]
@@ -50,6 +53,15 @@ def parse_settings(given: list[str] | None, option: str = "--set") -> dict[str, 
         if settings.setdefault(name, value) != value:
             raise ValueError(f"{option} {name} is given twice, as {settings[name]} and as {value}; leave one out")
     return settings
+
+
+def read_schema(path: Path | None) -> dict[str, Any] | None:
+    """The value of `--schema`."""
+    from divid.data.json_files import read_json
+
+    if not isinstance(schema := path and read_json(path), dict | None):
+        raise ValueError(f"{path}: a JSON Schema must be an object")
+    return schema
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`divid search`."""
+"""`divid search` and `divid calibrate`."""
 
 import json
 from dataclasses import asdict
@@ -9,13 +9,17 @@ import typer
 
 from divid.cli.options import (
     AsJson,
+    Calibration,
     Check,
     Device,
     Encoder,
     Model,
     Settings,
+    Speech,
+    SpeechModel,
     parse_settings,
 )
+from divid.tables import markdown
 
 _SOME_WERE_NOT_SEARCHED = 1
 
@@ -34,6 +38,10 @@ def search(
     check: Check = True,
     device: Device = None,
     cache: Annotated[bool, typer.Option(help="Keep the index on disk for the next search.")] = True,
+    calibration: Calibration = None,
+    speech: Speech = True,
+    subtitles: Annotated[Path | None, typer.Option(help="What is said in the one video that is searched.")] = None,
+    speech_model: SpeechModel = None,
     settings: Settings = None,
 ) -> None:
     """Find every occurrence of a thing in hours of video, or none."""
@@ -42,6 +50,7 @@ def search(
     from divid.searching.text_formats import table
 
     options: dict[str, Any] = {"encoder": encoder, "model": model, "check": check, "device": device, "cache": cache}
+    options |= {"calibration": calibration, "speech": speech, "subtitles": subtitles, "speech_model": speech_model}
     if given := parse_settings(settings):
         if not check:
             raise ValueError("--set is for the model that checks, and --no-check loads none; leave one out")
@@ -54,3 +63,19 @@ def search(
     write(findings, out or (), clips)
     if findings.failures or findings.gaps:
         raise typer.Exit(_SOME_WERE_NOT_SEARCHED)
+
+
+def calibrate(
+    labels: Annotated[list[Path], typer.Argument(help="Files of samples: queries with spans, and some with none.")],
+    out: Annotated[Path, typer.Option(help="The .json file to write, for --calibration.")],
+    model: Model = None,
+    encoder: Encoder = None,
+    device: Device = None,
+    as_json: AsJson = False,
+    settings: Settings = None,
+) -> None:
+    """Fit the score of search and ground to a model and to your own clips."""
+    from divid.evaluation import calibrate
+
+    rows = calibrate.calibrate(labels, out, model, encoder, device, parse_settings(settings))
+    print("\n".join(map(json.dumps, rows)) if as_json else f"On clips that were held out:\n\n{markdown(rows)}")

@@ -30,6 +30,8 @@ class Prompts:
     frame_question: str = 'Does this frame show "{query}"? Answer yes or no.'
     frame_yes: str = "Yes"
     frame_no: str = "No"
+    transcript: str = "This is what is said in the video:\n{cues}\n\n"
+    cue: str = '{time:mm:ss} "{text}"'
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -42,6 +44,11 @@ class Prompts:
     def write_timestamp(self, time_s: float) -> str:
         """The text before a frame. Besides a number's formats, `{time:mm:ss}` gives whole minutes and seconds."""
         return self.timestamp.format(time=_Seconds(time_s))
+
+    def write_transcript(self, cues: Sequence[tuple[float, float, str]]) -> str:
+        """What follows the frames of a video in which these (start, end, words) are said."""
+        lines = (self.cue.format(time=_Seconds(max(start, 0)), text=text) for start, _, text in cues)
+        return self.transcript.format(cues="\n".join(lines)) if cues else ""
 
     def write_spans(self, spans: Sequence[Sequence[float]]) -> str:
         """Spans as they stand inside a prompt or an answer."""
@@ -76,8 +83,9 @@ class Prompts:
         return self.evidence_answer.format(answer=answer, spans=self.write_spans(spans)) if spans else answer
 
     def to_dict(self) -> dict[str, Any]:
-        """The stored form."""
-        return {"version": _VERSION, **asdict(self)}
+        """The stored form. Stored runs know their prompts by it, so the newer templates count only if changed."""
+        unchanged = [name for name in ("transcript", "cue") if getattr(self, name) == getattr(Prompts, name)]
+        return {"version": _VERSION} | {name: text for name, text in asdict(self).items() if name not in unchanged}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

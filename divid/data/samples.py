@@ -16,6 +16,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     model_serializer,
     model_validator,
 )
@@ -116,6 +117,7 @@ class Sample(_Window):
     answer: _Text | None = None
     messages: tuple[Message, ...] = ()
     spans: Annotated[tuple[Span, ...], BeforeValidator(to_spans)] = ()
+    subtitles: _Text | None = None
     type: _Text | None = None
     meta: dict[str, Any] = Field(default_factory=dict)
     file: str | None = Field(default=None, exclude=True)
@@ -169,11 +171,17 @@ class Sample(_Window):
         return problems
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
-        """This sample with `change` applied to the path of its video, or of each part."""
+        """This sample with `change` applied to the path of its subtitles, and of its video or each part."""
+        paths: dict[str, object] = {} if self.subtitles is None else {"subtitles": change(self.subtitles)}
         if isinstance(self.video, tuple):
             parts = tuple(part.model_copy(update={"path": change(part.path)}) for part in self.video)
-            return self.model_copy(update={"video": parts})
-        return self if self.video is None else self.model_copy(update={"video": change(self.video)})
+            return self.model_copy(update=paths | {"video": parts})
+        return self if self.video is None else self.model_copy(update=paths | {"video": change(self.video)})
+
+    @model_serializer(mode="wrap")
+    def _without_unset_subtitles(self, serialise: Callable[[Self], Row]) -> Row:
+        """For the same reason as a `Part` has."""
+        return {key: value for key, value in serialise(self).items() if key != "subtitles" or value is not None}
 
     @model_validator(mode="before")
     @classmethod
@@ -192,13 +200,16 @@ class Sample(_Window):
         return row
 
     @model_validator(mode="after")
-    def _check_task(self) -> Self:
+    def _check_task(self, info: ValidationInfo) -> Self:
+        labelled = info.context is None
         keys = [key for key in _TASK_KEYS if getattr(self, key)]
         if len(keys) != 1:
             raise ValueError(
                 f"a sample needs exactly one of {', '.join(_TASK_KEYS)}; this has {' and '.join(keys) or 'none'}"
             )
         needed = {"query": ["video", "spans"], "caption": ["video", "spans"], "question": ["answer"]}.get(keys[0], [])
+        if not labelled and self.caption is None:
+            needed = [key for key in needed if key == "video"]
         for key in needed:
             if not getattr(self, key):
                 raise ValueError(f'a sample with "{keys[0]}" needs "{key}"')
@@ -207,11 +218,13 @@ class Sample(_Window):
                 raise ValueError(f'"{key}" belongs with "{owner}", which this sample lacks')
         if self.video is None and (self.spans or self.start or self.end):
             raise ValueError('a sample with times needs "video"')
+        if self.video is None and self.subtitles:
+            raise ValueError('a sample with "subtitles" needs "video"')
         if self.messages:
             if self.spans:
                 raise ValueError('a chat has no "spans"; write the times in its messages')
             roles = [message.role for message in self.messages]
-            turns = roles[roles[0] == "system" :]
+            turns = roles[roles[0] == "system" :] + ["assistant"] * (not labelled and roles[-1] == "user")
             if not turns or turns != ["user", "assistant"] * (len(turns) // 2):
                 raise ValueError("messages must alternate from user to assistant, after an optional system message")
             if not self.messages[-1].loss:
@@ -281,25 +294,25 @@ def _unknown_key(key: str, model: type[BaseModel]) -> str:
     return f"unknown key {key!r:.60}; {advice}"
 
 
-def make_sample(file: StrPath, line: int, /, **fields: Any) -> Sample:
+def make_sample(file: StrPath, line: int, labelled: bool = True, /, **fields: Any) -> Sample:
     """A sample that comes from `file`, or a ValueError that names the line and one cause."""
     try:
-        return Sample.model_validate({**fields, "file": str(file), "line": line})
+        return Sample.model_validate({**fields, "file": str(file), "line": line}, context=None if labelled else {})
     except ValidationError as error:
         raise ValueError(f"{file}:{line}: {_explain(error, Sample)}") from None
 
 
-def from_row(row: Row, path: StrPath, line: int, index: int) -> Sample:
+def from_row(row: Row, path: StrPath, line: int, index: int, labelled: bool = True) -> Sample:
     """The sample that the row at `line` stands for. `index` is its id unless it has one."""
     with located(f"{path}:{line}"):
         if (version := row.pop("version", None)) is not None:
             check_version(version, VERSION, "sample")
         for key in {"file", "line"} & row.keys():
             raise ValueError(_unknown_key(key, Sample))
-    return make_sample(path, line, **{"id": index, **row})
+    return make_sample(path, line, labelled, **{"id": index, **row})
 
 
-def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError) -> Iterator[Sample]:
+def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError, labelled: bool = True) -> Iterator[Sample]:
     """Each sample whose row is well formed, with absolute paths. Its id and its spans are not checked."""
     folder = as_path(Path(path).parent if root is None else root).absolute()
     numbers = itertools.count()  # Broken rows count too, so that mending one leaves the others' default ids alone.
@@ -310,7 +323,7 @@ def scan_samples(path: StrPath, root: StrPath | None, on_error: OnError) -> Iter
 
     for line, row in read_rows(path, broken):
         try:
-            sample = from_row(row, path, line, next(numbers))
+            sample = from_row(row, path, line, next(numbers), labelled)
         except ValueError as error:
             on_error(error)
         else:
@@ -324,22 +337,27 @@ def id_problems(name: str, line: int | None, lines: Scratch) -> list[str]:
     return [] if lines.add(name, line or 0) else [f"duplicate id {name!r}, first used on line {lines.get(name)}"]
 
 
-def stream_samples(path: StrPath, root: StrPath | None = None, on_error: OnError = stop) -> Iterator[Sample]:
+def stream_samples(
+    path: StrPath, root: StrPath | None = None, on_error: OnError = stop, labelled: bool = True
+) -> Iterator[Sample]:
     """`read_samples`, one at a time."""
     lines = Scratch()
-    for sample in scan_samples(path, root, on_error):
+    for sample in scan_samples(path, root, on_error, labelled):
         if problems := sample.span_problems() + id_problems(sample.id, sample.line, lines):
             on_error(ValueError(f"{sample.where}: {'; '.join(problems)}"))
         else:
             yield sample
 
 
-def read_samples(path: StrPath, root: StrPath | None = None, *, on_error: OnError = stop) -> list[Sample]:
+def read_samples(
+    path: StrPath, root: StrPath | None = None, *, on_error: OnError = stop, labelled: bool = True
+) -> list[Sample]:
     """The samples of a file, with absolute paths. Relative ones start at `root`, or else at the file's folder.
 
     A bad row raises a ValueError that names its line. With `on_error`, that error goes there and the row is left out.
+    Unless they must be `labelled`, a question may lack its answer, a query its spans, and a chat its last reply.
     """
-    return list(stream_samples(path, root, on_error))
+    return list(stream_samples(path, root, on_error, labelled))
 
 
 def write_samples(path: StrPath, samples: Iterable[Sample]) -> int:

@@ -35,6 +35,7 @@ class Asker:
     max_new_tokens: int
     batch_size: int
     official: CGBenchPrompts | Wording | None = None  # In place of the model's own prompts.
+    speech: bool = False
 
     def run(self, groups: Sequence[Group]) -> Iterator[VideoResults | str]:
         """Each group's results, or why its video cannot be read. While one is answered, a thread decodes the next."""
@@ -51,13 +52,23 @@ class Asker:
         with located(first.where), seeded(self.candidate.model.device):  # Some rules of selection draw at random.
             if clip is None:
                 return VideoResults(stamp=stamp, results=[self._answer_without_video(first)])
-            video = self.candidate.open_clip(clip, first.start, first.end, self._system(first))
+            video = self.candidate.open_clip(
+                clip, first.start, first.end, self._system(first), **self._said(first, clip)
+            )
             if are_far_apart(self.frames, video.window[1] - video.window[0]):
                 unlike = "as benchmarks prescribe, where divid ask would choose frames for each question"
                 warnings.warn(f"long videos get evenly spaced frames, {unlike}", stacklevel=1)
             answers = self._answers(video, group.samples)
         results = [_result(sample, answers[sample.id]) for sample in group.samples]
         return VideoResults(stamp=stamp, duration=video.duration, times=video.times, results=results)
+
+    def _said(self, sample: Sample, clip: Clip) -> dict[str, Any]:
+        """What `open_clip` is told of the speech: a transcript if that was asked for, or the protocol's subtitles."""
+        if self.speech and sample.source is not None:
+            hear = self.candidate.listener().transcript
+            return {"transcript": hear(sample.source, sample.start, sample.end, subtitles=sample.subtitles)}
+        times = self.candidate.processor.reader.times_of(clip)
+        return {"speech": self.official.subtitles(sample, times)} if isinstance(self.official, Wording) else {}
 
     def _system(self, sample: Sample) -> str | None:
         if not isinstance(self.official, Wording) or self.official.system is None:
@@ -93,7 +104,9 @@ class Asker:
         answers |= {id: self._continue(video, chat) for id, chat in chats.items() if _has_history(chat)}
 
         queries = {sample.id: query for sample in samples if (query := self._query(sample))}
-        for id, found in zip(queries, video.ground_many(list(queries.values()), **options), strict=True):
+        for id, found in zip(
+            queries, video.ground_many(list(queries.values()), best_guess=True, **options), strict=True
+        ):
             answers[id] = _with_evidence(answers[id], found) if id in answers else found
         return answers
 
@@ -103,7 +116,7 @@ class Asker:
         for first in range(0, len(samples), self.batch_size):
             batch = samples[first : first + self.batch_size]
             replies = video.ask_many(
-                [wording.write(sample, video.times) for sample in batch],
+                [wording.write(sample) for sample in batch],
                 max_new_tokens=len(opening) + self.max_new_tokens,
                 batch_size=self.batch_size,
                 logits_processor=[_Opening(opening)],
@@ -118,7 +131,7 @@ class Asker:
         """One prompt for each answer, and another for its clues."""
         answers = video.ask_many([prompts.write("long_acc", sample, video.times) for sample in samples], **options)
         if self._grounded_apart(samples[0]):
-            clues = video.ground_many([str(sample.question) for sample in samples], **options)
+            clues = video.ground_many([str(sample.question) for sample in samples], best_guess=True, **options)
         else:
             clues = video.ask_many([prompts.write("miou", sample, video.times) for sample in samples], **options)
         return dict(zip((sample.id for sample in samples), map(_with_evidence, answers, clues), strict=True))

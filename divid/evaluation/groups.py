@@ -25,7 +25,7 @@ class Group:
 
     @property
     def first(self) -> Sample:
-        """It stands for all in what they share: the video, its window and the system message."""
+        """It stands for all in what they share: the video, its window, its subtitles and the system message."""
         return self.samples[0]
 
     @property
@@ -68,7 +68,7 @@ def group_by_video(samples: Iterable[Sample]) -> list[Group]:
     """In the order of first appearance. A sample with no video stands alone."""
     groups: dict[object, Group] = {}
     for sample in samples:
-        key = sample.id if sample.video is None else (sample.video_key, system_message(sample))
+        key = sample.id if sample.video is None else (sample.video_key, system_message(sample), sample.subtitles)
         groups.setdefault(key, Group([])).samples.append(sample)
     return list(groups.values())
 

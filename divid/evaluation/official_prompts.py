@@ -73,8 +73,12 @@ class Wording(ABC):
     record: dict[str, Any]  # What a resumed run must agree on.
 
     @abstractmethod
-    def write(self, sample: Sample, times: Sequence[float]) -> str:
-        """The prompt for a question on the frames at `times`."""
+    def write(self, sample: Sample) -> str:
+        """The prompt for a question."""
+
+    def subtitles(self, sample: Sample, times: Sequence[float]) -> str:
+        """The text between the frames at `times` and the prompts."""
+        return ""
 
     def kept(self, answer: str) -> str:
         """What of the answer goes to the scorer."""
@@ -96,11 +100,13 @@ class VideoMMEWording(Wording):
         self.record = {"instruction": self._INSTRUCTION, "subtitles": subtitles is not None}
         self.record |= self._subtitles.record if self._subtitles else {}
 
-    def write(self, sample: Sample, times: Sequence[float]) -> str:
+    def subtitles(self, sample: Sample, times: Sequence[float]) -> str:
         said = [cue.text for cue in self._subtitles.on_screen(sample, times) if cue.text] if self._subtitles else []
+        return "\n".join(["This video's subtitles are listed below:", *said, ""]) if said else ""
+
+    def write(self, sample: Sample) -> str:
         options = (f"{letter}. {option}" for letter, option in zip(ascii_uppercase, sample.options, strict=False))
-        subtitles = ["This video's subtitles are listed below:", *said] if said else []
-        return "\n".join([*subtitles, self._INSTRUCTION, str(sample.question), *options, "The best answer is:"])
+        return "\n".join([self._INSTRUCTION, str(sample.question), *options, "The best answer is:"])
 
 
 class MVBenchWording(Wording):
@@ -116,7 +122,7 @@ class MVBenchWording(Wording):
     def __init__(self) -> None:
         self.record = {"system": self.system, "opening": self.opening}
 
-    def write(self, sample: Sample, times: Sequence[float]) -> str:
+    def write(self, sample: Sample) -> str:
         options = (f"({letter}) {option}" for letter, option in zip(ascii_uppercase, sample.options, strict=False))
         lines = [f"{self.system}Question: {sample.question}", "Options:", *options, "Only give the best option."]
         return "\n".join(lines)

@@ -32,6 +32,7 @@ class Result(_Stored):
     scores: list[float] = []
     keyframes: list[list[int]] = []  # For each layer, places in the video's `times`.
     gates: list[tuple[str, float]] = []
+    problem: str | None = None  # Why `divid batch` has no answer to it.
 
     def prediction(self, sample: Sample) -> Prediction:
         """The row that is scored."""

@@ -24,13 +24,10 @@ from divid.evaluation.report import Report
 from divid.evaluation.results import OutputFolder
 from divid.evaluation.scoring import check_judge, score
 from divid.extras import require
-from divid.progress import track
 from divid.storage.disk_cache import digest
-from divid.storage.files import StrPath, remove, write_json
+from divid.storage.files import StrPath, write_json
 
 if TYPE_CHECKING:
-    from divid.evaluation.asking import Asker
-    from divid.evaluation.searching import SearchAsker
     from divid.inference.model import VideoModel
 
 _OFFICIAL = "official_prompts"  # Their key in a run's settings.
@@ -59,6 +56,7 @@ def evaluate(
     search: bool = False,
     encoder: StrPath | None = None,
     check: bool = True,
+    speech: bool = False,
 ) -> Report:
     """Do what `divid eval` does: run or resume, score and analyse. Under `torchrun`, call it on every rank.
 
@@ -78,6 +76,7 @@ def evaluate(
         own_prompts: Ask CG-Bench, Video-MME or MVBench in the model's own wording, and not by its official prompts.
         subtitles: The folder of Video-MME's subtitles, for its setting with them.
         search: Answer a grounding benchmark with `divid.search`, which takes `encoder` and `check`.
+        speech: Give the model what is said, as `divid ask` does. No benchmark's official protocol has that.
     """
     counts = {"frames": frames, "max_new_tokens": max_new_tokens, "batch_size": batch_size, "limit": limit}
     for name, count in (counts | {"failures": failures}).items():
@@ -89,6 +88,10 @@ def evaluate(
         if own_prompts or benchmark.name != "videomme":
             raise ValueError("--subtitles is for videomme in its official prompts")
         scored = replace(scored, split=f"{scored.split}, with subtitles")
+    if speech:
+        if search or subtitles is not None:
+            raise ValueError("--speech does not go with --search or --subtitles; leave one out")
+        scored = replace(scored, split=f"{scored.split}, with speech")
     _check_first(scored, videos, judge)
     _check_search(scored, search, encoder is not None or not check, frames)
     if benchmark.rules.paper and not benchmark.paper:
@@ -102,6 +105,7 @@ def evaluate(
     from divid.evaluation.asking import Asker
     from divid.evaluation.candidate import describe, load_candidate
     from divid.evaluation.ranks import join_ranks
+    from divid.evaluation.runner import Answerer, answered
     from divid.evaluation.searching import SearchAsker
     from divid.inference.generating import THINKING_TOKENS
     from divid.searching.searcher import Searcher
@@ -114,27 +118,23 @@ def evaluate(
         max_new_tokens = max_new_tokens or (THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
         asking = {"frames": frames or candidate.processor.num_frames, "max_new_tokens": max_new_tokens}
         asking |= {"batch_size": batch_size}
-        record = {"search": None} | _describe_questions(benchmark) | asking | describe(candidate)
+        record: dict[str, Any] = {"search": None} | _describe_questions(benchmark) | asking | describe(candidate)
         record[_OFFICIAL] = None if official is None else official.record
-        asker: Asker | SearchAsker = Asker(candidate=candidate, official=official, **asking)
+        record["speech"] = speech
+        if speech:  # Older runs recorded nothing of it.
+            record["model_hash"] = digest(record["model_hash"], "speech")
+        asker: Answerer = Asker(candidate=candidate, official=official, speech=speech, **asking)
         if search:
-            asker = SearchAsker(searcher := Searcher(model=candidate, encoder=encoder, check=check))
+            asker = SearchAsker(searcher := Searcher.load(candidate, encoder, check))
             record["search"] = {"encoder": digest(searcher.matcher.identity), "check": check}
             record["model_hash"] = digest(record["model_hash"], record["search"])  # Older runs recorded no search.
-        if any(other != record for other in ranks.gather(record)):
-            raise ValueError("the ranks differ in their model, annotations or settings; give all of them the same")
-
-        def begin() -> list[int]:
-            held.enter_context(folder.claim(record, origin=_origin(benchmark, model, videos)))
-            to_do = [index for index, group in enumerate(found) if not folder.is_done(group)]
-            remove(folder.metrics, folder.analysis, folder.predictions, folder.plots)  # None may go stale.
-            if len(to_do) < len(found):
-                _say(f"resuming: {len(found) - len(to_do):,} of {len(found):,} videos are done")
-            return to_do
-
-        share = [found[index] for index in ranks.from_first(begin)[ranks.index :: ranks.count]]
-        own_problems = _run_share(asker, share, folder)
-        unreadable = sorted(problem for problems in ranks.gather(own_problems) for problem in problems)
+        stale, origin = (
+            (folder.metrics, folder.analysis, folder.predictions, folder.plots),
+            _origin(benchmark, model, videos),
+        )
+        unreadable = sorted(
+            held.enter_context(answered(ranks, asker, found, folder, record, stale=stale, origin=origin)).values()
+        )
 
         def finish() -> Report:
             report_lost(unreadable, len(groups), "cannot be read", skip=skip_missing)
@@ -225,17 +225,6 @@ def _origin(benchmark: Benchmark, model: "StrPath | VideoModel | None", videos: 
         "videos": None if videos is None else place(videos),
         "libraries": {"divid": __version__} | {name: version(name) for name in ("torch", "transformers", "av")},
     }
-
-
-def _run_share(asker: "Asker | SearchAsker", share: Sequence[Group], folder: OutputFolder) -> list[str]:
-    """Answer this rank's videos. Returns why some could not be read."""
-    problems = []
-    for results, group in zip(track(asker.run(share), "Evaluating", len(share)), share, strict=True):
-        if isinstance(results, str):
-            problems.append(results)
-        else:
-            folder.write(group, results)
-    return problems
 
 
 def _collect(groups: Sequence[Group], found: Sequence[Group], folder: OutputFolder, lost: int) -> dict[str, Case]:

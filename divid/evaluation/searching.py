@@ -6,6 +6,7 @@ from functools import partial
 from divid.data.prompts import Prompts
 from divid.evaluation.groups import Group, unless_unreadable
 from divid.evaluation.results import Result, VideoResults
+from divid.searching.index import Index
 from divid.searching.searcher import Searcher
 from divid.video.read import stream_frames
 
@@ -25,18 +26,19 @@ class SearchAsker:
         assert first.source is not None
         stamp = group.stamp()
         duration = stream_frames(first.source, 1, start=first.start, end=first.end).duration  # It checks the window.
-        found = self._searcher.ground(first.source, queries, first.start or 0, first.end or duration)
+        index, window = Index(self._searcher.matcher, first.source), (first.start or 0, first.end or duration)
+        found = self._searcher.find(index, queries, window=window, best_guess=True)
         results = [
             Result(
                 id=sample.id,
                 question=query,
-                text=Prompts().answer_grounding(spans),
+                text=Prompts().answer_grounding(one.spans),
                 truncated=False,
-                spans=spans,
+                spans=one.spans,
                 source="scores",
-                scores=profile.logits.tolist(),
+                scores=one.found.odds.tolist(),
             )
-            for sample, query, (spans, profile) in zip(group.samples, queries, found, strict=True)
+            for sample, query, one in zip(group.samples, queries, found, strict=True)
         ]
-        times = found[0][1].moments.tolist()
+        times = found[0].footage.times.tolist()
         return VideoResults(stamp=stamp, duration=duration, times=times, results=results)

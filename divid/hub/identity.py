@@ -1,6 +1,6 @@
 """Saying which model this is: by its checkpoint before it is loaded, and by its weights after."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from divid.hub.checkpoints import folder_of
 from divid.hub.mapped import untouched_hashes
+from divid.storage.disk_cache import digest
 from divid.storage.files import content_hash
 
 _ODD = (0x1E3779B97F4A7C15, 0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
@@ -19,6 +20,18 @@ def checkpoint_id(name: str, also: tuple[str, ...] = ()) -> list[str]:
         return [name, folder_of(name).name]
     suffixes = (".json", ".safetensors", ".txt", *also)
     return [content_hash(file) for file in sorted(Path(name).iterdir()) if file.suffix in suffixes]
+
+
+def source_ids(weights: Mapping[str, Tensor]) -> list[str]:
+    """Names a model by the first numbers of each weight, so that it is known in any precision.
+
+    There is a name for each half precision. The first is the one to look for among names that were stored.
+    """
+    starts = {name: next(_plain(weight)).flatten()[:64] for name, weight in weights.items() if name != "lm_head.weight"}
+    starts = {name: start for name, start in starts.items() if not start.is_meta}
+    in_float16 = any(start.dtype == torch.float16 for start in starts.values())
+    dtypes = [torch.float16] if in_float16 else [torch.bfloat16, torch.float16]
+    return [digest({name: start.to(dtype).tolist() for name, start in starts.items()}) for dtype in dtypes]
 
 
 def weights_id(module: nn.Module, dtype: torch.dtype | None = None) -> dict[str, list[object]]:

@@ -1,10 +1,12 @@
 """An answer, with the evidence for it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from statistics import fmean
 from typing import Any, Literal
+
+from divid.speech.transcript import Cue
 
 _VERSION = 1
 
@@ -16,13 +18,14 @@ class Answer:
     Attributes:
         question: The question, or the query of `ground`.
         text: The model's words. Where `source` is "scores" it wrote none, and this spells the spans.
-        spans: The (start, end) pairs found.
+        spans: The (start, end) pairs found. Those of `ground` come best first, and there may be none.
         source: Whether the spans come from the "text" or from the frames' "scores".
         truncated: Whether `max_new_tokens` cut the text short.
         times: When each frame that the model saw appears.
-        scores: One for each frame: what placed the span, or else the question's attention, averaged over layers.
+        scores: One for each frame: the log-odds that it shows the query, or else the question's attention, averaged over layers.
         keyframes: For each layer, the times of the frames that it saw in high resolution.
         gates: Each word of the prompt with the spatial branch's weight for it, averaged over layers.
+        heard: The (start, end, words) of those spans of `ground` in which the query is said, and not seen.
     """
 
     question: str
@@ -34,6 +37,7 @@ class Answer:
     scores: list[float]
     keyframes: list[list[float]]
     gates: list[tuple[str, float]]
+    heard: list[Cue] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from divid.inference.answer import Answer
 from divid.inference.encoded_video import encode, thumbnail
+from divid.inference.grounding import Finders
 from divid.inference.per_question import PerQuestionVideo
+from divid.inference.speech import Speech
 from divid.inference.video import Video
 from divid.model.baselines.aks import choose_frames
 from divid.model.frames import FrameCache
 from divid.model.loading import Loaded
 from divid.model.running import unwrapped
 from divid.model.tower import same_as
-from divid.searching.encoder import Matcher
 from divid.storage.files import StrPath
 from divid.video.read import read_frames
 from divid.video.types import Clip
@@ -26,10 +27,18 @@ class ChosenVideo(PerQuestionVideo):
     """Each frame is scored once and goes through the tower at most once. An answer's `keyframes` are its choice."""
 
     def __init__(
-        self, owner: Loaded, matcher: Matcher, clip: Clip, start: float | None, end: float | None, system: str | None
+        self,
+        owner: Loaded,
+        finders: Finders,
+        clip: Clip,
+        start: float | None,
+        end: float | None,
+        system: str | None,
+        speech: Speech,
     ) -> None:
-        self._belong_to(owner)
-        self._matcher, self._clip, self._where = matcher, clip, (start, end, system)
+        self._belong_to(owner, finders)
+        self._clip, self._where, self._speech = clip, (start, end, system), speech
+        self._matcher = matcher = finders.matcher()
         self._model = unwrapped(owner.model)
         self._frames = list(owner.processor.geometry.frames(torch.tensor(clip.frames).permute(0, 3, 1, 2)))
         self._times = list(owner.processor.reader.times_of(clip))
@@ -37,7 +46,7 @@ class ChosenVideo(PerQuestionVideo):
         threshold = self._model.config.change_threshold
         self._same_as = same_as(self._frames, torch.tensor(threshold) if threshold else None)
         self._features = FrameCache(len(self._frames))
-        self._last: tuple[list[int], Video] | None = None
+        self._last: tuple[object, Video] | None = None
 
     @property
     def times(self) -> list[float]:
@@ -55,6 +64,10 @@ class ChosenVideo(PerQuestionVideo):
     def thumbnails(self) -> NDArray[np.uint8]:
         return torch.stack([thumbnail(frame) for frame in self._frames]).numpy()
 
+    @property
+    def nbytes(self) -> int:
+        return self._clip.frames.nbytes + (0 if self._last is None else self._last[1].nbytes)
+
     def save(self, path: StrPath) -> None:
         raise ValueError(f"{path}: framework 'aks' encodes other frames for each question, so there is none to save")
 
@@ -64,11 +77,14 @@ class ChosenVideo(PerQuestionVideo):
             (relevance,) = self._matcher.logits(self._matcher.embed_texts([text]), self._embeddings)
             relevance = np.maximum.reduceat(relevance, range(0, len(relevance), each))
             chosen = choose_frames(relevance, self._model.method.frames_read())
-            if self._last is None or self._last[0] != chosen:
+            speech = self._speech.text_for(text)
+            if self._last is None or self._last[0] != (chosen, speech):
                 pictures = np.isin(np.arange(len(self._clip.times)) // each, chosen)
                 clip = Clip(self._clip.frames[pictures], self._clip.times[pictures], self._clip.duration)
-                encoded = encode(self._model, self._owner.processor, clip, *self._where, self._tower_features(chosen))
-                self._last = chosen, Video(self._owner, encoded)
+                encoded = encode(
+                    self._model, self._owner.processor, clip, *self._where, self._tower_features(chosen), speech
+                )
+                self._last = (chosen, speech), Video(self._owner, encoded, self._finders)
             return self._last[1]
 
     def _tower_features(self, chosen: list[int]) -> Tensor:

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from divid.model.backbones.language import check_length
+from divid.model.backbones.language import check_length, length_limit
 from divid.model.batch import Sequence
 from divid.model.frames import Frames
 from divid.model.geometry import FrameTimes
@@ -19,13 +19,14 @@ from divid.model.prefill import encode_video
 from divid.model.processing import DividProcessor
 from divid.model.running import evaluating, unwrapped
 from divid.progress import progress
+from divid.speech.transcript import Transcript
 from divid.video.stream import FrameStream
 from divid.video.types import Clip
 
 SPARE_SLOTS = 4096
 """Room for the text of sixteen questions and their answers, so that asking does not move the video's K and V."""
 
-_THUMBNAIL_SIDE = 96
+_THUMBNAIL_SIDE = 160  # The size at which the default encoder takes them, for grounding.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,23 +49,39 @@ class EncodedVideo:
     timeline: Timeline
     thumbnails: Tensor  # uint8 [frames, height, width, 3]
     warnings: list[str]  # what the reader said of the file
+    transcript: Transcript = ()
 
     @property
     def frames(self) -> Frames:
         return self.kv.frames
 
-    def lend(self, sequences: int = 1) -> DividCache:
-        """A cache of new sequences that read this video in place. Their slots are free again when it is dropped."""
-        return DividCache.on(self.kv, [self.prefix] * sequences)
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes now. Questions add to that."""
+        frames, caches = self.frames, [self.frames.full, self.frames.contextual, *self.frames.projected.values()]
+        groups = [*self.kv.layers.values(), *frames.joint.values(), *(cache.tables for cache in caches)]
+        groups.append([frames.features, self.thumbnails, *([] if frames.source is None else [frames.source])])
+        return sum(tensor.nbytes for group in groups for tensor in group)
+
+    def lend(self, sequences: int = 1, room: int = 0) -> DividCache:
+        """A cache of new sequences that read this video in place. Their slots are free again when it is dropped.
+
+        Up to `room` tokens long, a sequence never makes the KV cache grow.
+        """
+        cache = DividCache.on(self.kv, [self.prefix] * sequences)
+        if room:
+            cache.sequences = [replace(sequence, block=self.kv.lend([room])[0]) for sequence in cache.sequences]
+        return cache
 
 
 def check_fits(
     model: DividForConditionalGeneration, processor: DividProcessor, frames: Clip | FrameStream, system: str | None
-) -> None:
-    """Refuse more frames than the model takes, from their times alone."""
+) -> int:
+    """Refuse more frames than the model takes, from their times alone. Returns how many more tokens it would take."""
     times, text = _times(processor, frames, frames.times.tolist()), model.config.text_config
     check_length(text, len(times) * times.framing.tokens(processor.frame_tokens.per_frame), at_least=True)
-    check_length(text, len(processor.builder.video(times, system).ids) + 1)
+    check_length(text, (length := len(processor.builder.video(times, system).ids)) + 1)
+    return length_limit(text)[0] - length
 
 
 def _times(processor: DividProcessor, frames: Clip | FrameStream, pictures: list[float]) -> FrameTimes:
@@ -85,11 +102,12 @@ def encode(
     end: float | None = None,
     system: str | None = None,
     features: Tensor | None = None,
+    speech: str = "",
 ) -> EncodedVideo:
     """Run the tower and the video's tokens on `frames`, which were read from `start` to `end`.
 
     A stream is decoded while the tower works, and not at all if the model could not take so many frames.
-    `features` is the tower's features, for a caller that has them.
+    `features` is the tower's features, for a caller that has them. `speech` is text that follows the frames.
     """
     model = unwrapped(model)
     check_fits(model, processor, frames, system)
@@ -112,7 +130,7 @@ def encode(
                 features = model.tower.encode_frames(tower_frames(), len(processor.reader.times(frames.times.tolist())))
             else:
                 deque(tower_frames(), maxlen=0)
-        tokens = processor.builder.video(times := _times(processor, frames, seconds), system)
+        tokens = processor.builder.video(times := _times(processor, frames, seconds), system, speech)
         video = Sequence.video_of(tokens.ids, tokens.lead_tokens, len(times), tokens.framing)
         with progress("Encoding"):
             pixels = processor.geometry.pixel_values(torch.stack(kept)) if kept else None

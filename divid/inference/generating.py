@@ -1,20 +1,21 @@
 """Generating answers on a cache that holds a video."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, TextStreamer
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, TextStreamer
 
+from divid.inference.schema import Schema
 from divid.model.context import Evidence
 from divid.model.kv_cache import DividCache
-from divid.model.modeling import DividForConditionalGeneration
-from divid.model.processing import DividProcessor
+from divid.model.loading import Loaded
 from divid.model.prompt import Tokens, pad
 from divid.model.running import check_finite
 
-_MAX_NEW_TOKENS, THINKING_TOKENS = 256, 1024
+MAX_NEW_TOKENS, THINKING_TOKENS = 256, 1024
 
 
 class Reply(NamedTuple):
@@ -53,8 +54,7 @@ class _Peak:
 
 
 def generate(
-    model: DividForConditionalGeneration,
-    processor: DividProcessor,
+    owner: Loaded,
     cache: DividCache,
     seen: Sequence[int],
     questions: Sequence[str],
@@ -65,7 +65,7 @@ def generate(
     """Answer each continuation of the tokens `seen`, for which `cache` holds one sequence each."""
     if options.get("num_return_sequences", 1) != 1:
         raise ValueError("each question gets one answer; for several, give ask_many the same question several times")
-    builder = processor.builder
+    model, processor, builder = owner.model, owner.processor, owner.processor.builder
     if options.get("max_new_tokens") is None:
         options.pop("max_new_tokens", None)
     new = pad(continuations, [0] * len(continuations), builder.pad_id)
@@ -78,29 +78,43 @@ def generate(
     options = {name: value for name, value in given.to_diff_dict().items() if name != "transformers_version"} | options
     options = {"do_sample": False, "pad_token_id": builder.pad_id, **options, "return_dict_in_generate": False}
     thinks = "max_new_tokens" not in options and any(map(builder.invites_thinking, questions))
-    most = options.setdefault("max_new_tokens", THINKING_TOKENS if thinks else _MAX_NEW_TOKENS)
+    most = options.setdefault("max_new_tokens", THINKING_TOKENS if thinks else MAX_NEW_TOKENS)
     if options.get("stop_strings"):
         options.setdefault("tokenizer", processor.tokenizer)
     options.setdefault("eos_token_id", model.generation_config.eos_token_id or builder.stop_id)
     if stream is not None:
         options["streamer"] = _Streamer(processor.tokenizer, stream)
     evidence, peak = Evidence(), _Peak()
-    options["logits_processor"] = LogitsProcessorList([peak, *(options.get("logits_processor") or ())])
+    obeying = [] if (schema := options.pop("schema", None)) is None else [Schema(schema, owner)]
+    options["logits_processor"] = LogitsProcessorList([peak, *obeying, *(options.get("logits_processor") or ())])
     output = model.generate(**inputs, cache=cache, evidence=evidence, **options)
     check_finite(peak.value)
 
     stops = set(torch.tensor(options["eos_token_id"]).view(-1).tolist())
-    beams = (1 + max(evidence.sequences)) // len(continuations)
+    replies = []
+    for tokens, chosen in zip(
+        output[:, inputs["input_ids"].shape[1] :].tolist(), choices(evidence, len(output)), strict=True
+    ):
+        stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
+        ended = stop is not None or len(tokens) < most or tokens[-1] == options["pad_token_id"]  # or by a stop string
+        replies.append(Reply(tokens[:stop], not ended, *chosen))
+    return replies
+
+
+def choices(evidence: Evidence, sequences: int) -> list[tuple[Tensor, list[list[int]], Tensor]]:
+    """The last three fields of each sequence's `Reply`."""
+    beams = (1 + max(evidence.sequences)) // sequences
     last_turn = {sequence // beams: turn for turn, sequence in enumerate(evidence.sequences)}
     chosen = (evidence.scores, evidence.keyframes, evidence.spatial_gates)
     scores, keyframes, gates = (_to_host(values, len(evidence.sequences)) for values in chosen)
-    replies = []
-    for sequence, tokens in enumerate(output[:, inputs["input_ids"].shape[1] :].tolist()):
-        stop = next((index + 1 for index, token in enumerate(tokens) if token in stops), None)
-        ended = stop is not None or len(tokens) < most or tokens[-1] == options["pad_token_id"]  # or by a stop string
-        turn = last_turn[sequence]
-        replies.append(Reply(tokens[:stop], not ended, scores[turn], keyframes[turn].tolist(), gates[turn]))
-    return replies
+    return [(scores[turn], keyframes[turn].tolist(), gates[turn]) for _, turn in sorted(last_turn.items())]
+
+
+def check_options(options: Iterable[str]) -> None:
+    """Refuse what `generate` would, for a call that turns out to generate nothing."""
+    known = {*GenerationConfig().to_dict(), *inspect.signature(GenerationMixin.generate).parameters, "batch_size"}
+    if unknown := sorted(set(options) - known):
+        raise ValueError(f"{unknown[0]!r} is not an option of generate")
 
 
 def _to_host(values: dict[int, list[Tensor]], turns: int) -> list[Tensor]:

@@ -4,18 +4,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from divid.inference.answer import Answer
-from divid.inference.video import Chat, Video, checked
+from divid.inference.speech import Speech
+from divid.inference.video import Begun, Chat, Video, checked
+from divid.speech.transcript import Cue
 
 
 class PerQuestionVideo(Video):
     """A subclass says in `_seen_for` what the model reads for a text."""
 
+    _speech: Speech
+
     def ask_many(self, questions: Sequence[str], **options: Any) -> list[Answer]:
         asked = checked(questions, "question")
         return [self._told(self._seen_for(text).ask_many([text], **options)[0]) for text in asked]
 
-    def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
-        return [self._told(self._seen_for(query).ground(query, **generation)) for query in checked(queries, "query")]
+    def begin(self, question: str, earlier: Sequence[tuple[str, str]], max_new_tokens: int) -> Begun:
+        video = self._seen_for(checked([question], "question")[0], earlier[-1][0] if earlier else None)
+        begun = video.begin(question, earlier, max_new_tokens)
+        return begun._replace(video_tokens=0, finish=lambda *reply: self._told(begun.finish(*reply)))  # type: ignore[misc]
+
+    def _score_frames(self, query: str, best_guess: bool) -> Answer:
+        return self._told(self._seen_for(query)._score_frames(query, best_guess))
+
+    @property
+    def transcript(self) -> list[Cue]:
+        return list(self._speech.transcript)
 
     def likeliest_tokens(self, question: str, answer: Sequence[int]) -> list[int]:
         return self._seen_for(question).likeliest_tokens(question, answer)

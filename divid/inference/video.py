@@ -4,24 +4,31 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from divid.data.prompts import check_text
 from divid.data.spans import parse_spans
 from divid.inference.answer import Answer, word_gates
 from divid.inference.encoded_video import EncodedVideo
-from divid.inference.generating import Reply, generate
-from divid.inference.grounding import FrameScorer, best_span
+from divid.inference.generating import Reply, check_options, choices, generate
+from divid.inference.grounding import Finders, Grounder
 from divid.inference.identity import model_digest, weights_state
 from divid.inference.video_file import write
+from divid.model.backbones.language import check_length
+from divid.model.context import Evidence
+from divid.model.kv_cache import DividCache
 from divid.model.loading import Loaded
-from divid.model.prompt import Tokens
+from divid.model.prompt import PromptBuilder, Tokens
 from divid.model.running import check_finite, evaluating
 from divid.progress import track
+from divid.searching.engine import Found
+from divid.speech.transcript import Cue, find_phrase, spoken_part
 from divid.storage.files import StrPath, atomic_file
 from divid.storage.versions import located
 
@@ -31,21 +38,30 @@ _GROUNDING_TOKENS = 96
 _BATCH_SIZE = 16
 
 
+class Begun(NamedTuple):
+    """An answer whose prompt has been read, for a caller that decodes it together with others."""
+
+    cache: DividCache
+    logits: Tensor  # [vocabulary], for the first token
+    prompt: list[int]  # all tokens so far
+    video_tokens: int  # how many of those belong to the encoded video
+    finish: Callable[[list[int], bool], Answer] | None  # from the new tokens, and whether they were cut short
+
+
 class Video:
     """A video that the model has read. Every question reads its KV cache in place; `VideoModel.open` makes one.
 
     Where a method takes `generation`, that is any option of transformers' `generate`. The default is greedy.
-    `max_new_tokens` is 256 by default, or 1,024 for a model that is asked to think first.
+    `max_new_tokens` is 256 by default, or 1,024 for a model that is asked to think first. With `schema`, a JSON
+    Schema or a pydantic model, the answer is JSON that obeys it.
     """
 
-    def __init__(self, owner: Loaded, encoded: EncodedVideo) -> None:
-        self._belong_to(owner)
+    def __init__(self, owner: Loaded, encoded: EncodedVideo, finders: Finders | None = None) -> None:
+        self._belong_to(owner, finders)
         self._encoded = encoded
-        self._scorer: FrameScorer | None = None
-        self._likely: list[int] = []  # The frames on which an index expects the question's answer.
 
-    def _belong_to(self, owner: Loaded) -> None:
-        self._owner = owner
+    def _belong_to(self, owner: Loaded, finders: Finders | None) -> None:
+        self._owner, self._finders = owner, finders or Finders(owner)
         self._lock = threading.RLock()  # Questions write to the video's KV cache. Other videos need not wait.
         self._weights_then = weights_state(owner.model)
 
@@ -69,6 +85,16 @@ class Video:
         """The frames that the model saw, small: RGB [frames, height, width, 3]."""
         return self._encoded.thumbnails.numpy()
 
+    @property
+    def transcript(self) -> list[Cue]:
+        """What is said in the part that was opened, as (start, end, words)."""
+        return list(self._encoded.transcript)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes now. Questions add to that."""
+        return self._encoded.nbytes + (vars(self)["_grounder"].checker.nbytes if "_grounder" in vars(self) else 0)
+
     def thumbnails_of(self, answer: Answer) -> NDArray[np.uint8]:
         """One for each of an answer's `times`. In a long video, each question sees other frames."""
         return self.thumbnails
@@ -91,55 +117,71 @@ class Video:
         questions = checked(questions, "question")
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
-        model, processor, answers = self._owner.model, self._owner.processor, []
+        processor, answers = self._owner.processor, []
         for first in track(range(0, len(questions), batch_size), "Answering"):
             batch = questions[first : first + batch_size]
             prompts = [processor.builder.question(question) for question in batch]
             with self._running():
                 cache, seen = self._encoded.lend(len(batch)), self._encoded.tokens
                 replies = generate(
-                    model, processor, cache, seen, batch, prompts, max_new_tokens=max_new_tokens, **generation
+                    self._owner, cache, seen, batch, prompts, max_new_tokens=max_new_tokens, **generation
                 )
                 del cache  # Frees its slots for the next batch.
             answers += [self._answer(q, p.ids, reply) for q, p, reply in zip(batch, prompts, replies, strict=True)]
         return answers
 
-    def ground(self, query: str, **generation: Any) -> Answer:
-        """Find when `query` happens: from the model's text if it writes a span, and else from frame scores."""
-        return self.ground_many([query], **generation)[0]
+    def ground(self, query: str, *, best_guess: bool = False, **generation: Any) -> Answer:
+        """Find each time that `query` happens or is said. The spans come best first, and there may be none.
 
-    def ground_many(self, queries: Sequence[str], **generation: Any) -> list[Answer]:
-        """`ground` for each query, in batches."""
-        queries = checked(queries, "query")
+        Args:
+            best_guess: Whether the query is known to occur, as in a benchmark, so that there is always a span.
+        """
+        return self.ground_many([query], best_guess=best_guess, **generation)[0]
+
+    def ground_many(self, queries: Sequence[str], *, best_guess: bool = False, **generation: Any) -> list[Answer]:
+        """`ground` for each query. A model that writes timestamps is asked for them, and frame scores serve otherwise."""
+        queries, prompts = checked(queries, "query"), self._owner.processor.prompts
+        check_options(generation)
+        heard = {query: [cue for cue, _ in find_phrase(self.transcript, query)] for query in queries}
+        shown = [query for query in heard if not spoken_part(query) or (best_guess and not heard[query])]
+        written = self._write_spans(shown, generation) if self._owner.model.config.writes_timestamps else {}
+        answers = {}
+        for query, said in track(heard.items(), "Grounding"):
+            answer = written.get(query)
+            if answer is None or not answer.spans:
+                with self._running():
+                    answer = (
+                        self._score_frames(query, best_guess and not said) if query in shown else self._not_seen(query)
+                    )
+            spans = [(max(a, self.window[0]), min(b, self.window[1])) for a, b, _ in said] + answer.spans
+            text = answer.text or (prompts.answer_grounding(spans) if spans else "Not found.")
+            answers[query] = replace(answer, text=text, spans=spans, heard=said)
+        return [answers[query] for query in queries]
+
+    def _write_spans(self, queries: list[str], generation: dict[str, Any]) -> dict[str, Answer]:
         processor = self._owner.processor
-        if not self._owner.model.config.writes_timestamps:
-            return self._ground_by_scores(queries, generation)
         thinks = processor.builder.invites_thinking(processor.prompts.grounding)
         options: dict[str, Any] = {"max_new_tokens": None if thinks else _GROUNDING_TOKENS} | generation
         written = self.ask_many([processor.prompts.ask_grounding(query) for query in queries], **options)
-        answers = [replace(answer, question=query) for answer, query in zip(written, queries, strict=True)]
-        scored = iter(self._ground_by_scores([answer.question for answer in answers if not answer.spans], generation))
-        return [answer if answer.spans else next(scored) for answer in answers]
+        return {query: replace(answer, question=query) for answer, query in zip(written, queries, strict=True)}
 
-    def _ground_by_scores(self, queries: list[str], generation: dict[str, Any]) -> list[Answer]:
-        model, processor, timeline = self._owner.model, self._owner.processor, self._encoded.timeline
-        if not queries:
-            return []
-        with self._running():
-            scorer = self._scorer = self._scorer or FrameScorer(model, processor, self._encoded, self._likely)
-            self._encoded.frames.preferred = frozenset(scorer.asked)  # So the evidence costs nothing in the tower.
-            try:
-                evidence = self.ask_many(queries, **(generation | {"max_new_tokens": 1}))
-            finally:
-                self._encoded.frames.preferred = frozenset()
-        answers = []
-        for query, answer in track(zip(queries, evidence, strict=True), "Grounding", len(queries)):
-            with self._running():
-                scores = scorer.scores(query)
-            spans = [best_span(scores, timeline, fitted=model.config.shortlist > 0)]
-            text = processor.prompts.answer_grounding(spans)
-            answers.append(replace(answer, text=text, spans=spans, source="scores", truncated=False, scores=scores))
-        return answers
+    @cached_property
+    def _grounder(self) -> Grounder:
+        return Grounder(self._owner, self._finders, self._encoded)
+
+    def _score_frames(self, query: str, best_guess: bool) -> Answer:
+        found, spans = self._grounder.find(query, best_guess)
+        return self._scored(query, spans, self.times, found.odds.tolist(), [self.times[at] for at in found.verdicts])
+
+    def _not_seen(self, query: str) -> Answer:
+        return self._scored(query, [], self.times, Found.nowhere(len(self.times)).odds.tolist(), [])
+
+    def _scored(
+        self, query: str, spans: list[tuple[float, float]], times: list[float], odds: list[float], checked: list[float]
+    ) -> Answer:
+        layers = range(self._owner.model.config.text_config.num_hidden_layers)
+        evidence = {"times": times, "scores": odds, "keyframes": [sorted(checked) for _ in layers], "gates": []}
+        return Answer(question=query, text="", spans=spans, source="scores", **evidence)  # type: ignore[arg-type]
 
     def likeliest_tokens(self, question: str, answer: Sequence[int]) -> list[int]:
         """The model's first choice for each token of `answer`, given the question and the tokens before it."""
@@ -163,6 +205,23 @@ class Video:
         """Write the encoded video to a file for `VideoModel.reopen`."""
         with located(str(path)), self._running(), atomic_file(path) as partial:
             write(self._encoded, model_digest(self._owner.model, self._owner.processor), partial)
+
+    def begin(self, question: str, earlier: Sequence[tuple[str, str]], max_new_tokens: int) -> Begun:
+        """Read a question after the `earlier` turns, and make room for its answer. It is what a server calls."""
+        builder, evidence, shown = self._owner.processor.builder, Evidence(), self._encoded.tokens
+        new, turn = _turns(builder, earlier), builder.question(checked([question], "question")[0], bool(earlier))
+        new.add(turn.ids, voting=True)
+        check_length(self._owner.model.config.text_config, len(shown) + len(new.ids) + max_new_tokens)
+        with self._running():
+            cache = self._encoded.lend(room=len(new.ids) + max_new_tokens + 1)
+            inputs = torch.tensor([new.ids]), None, torch.tensor([new.voters])
+            logits = self._owner.model(*inputs, cache=cache, logits_to_keep=1, evidence=evidence).logits[0, 0]
+        (chosen,) = choices(evidence, 1)
+
+        def finish(tokens: list[int], truncated: bool) -> Answer:
+            return self._answer(question, turn.ids, Reply(tokens, truncated, *chosen), bool(earlier))
+
+        return Begun(cache, logits, shown + new.ids, len(shown), finish)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -201,11 +260,7 @@ class Chat:
         self._video = video
         self._cache = video._encoded.lend()
         self._seen = video._encoded.tokens  # what the cache holds
-        self._unseen = Tokens()  # what arrives with the next question
-        builder = video._owner.processor.builder
-        for turn, (question, answer) in enumerate(earlier):
-            self._unseen.add(builder.question(check_text(question, "a question"), turn > 0).ids, voting=True)
-            self._unseen.add(builder.answer(check_text(answer, "an answer"), ended=True))
+        self._unseen = _turns(video._owner.processor.builder, earlier)  # what arrives with the next question
 
     def ask(
         self, question: str, *, max_new_tokens: int | None = None, stream: Stream | None = None, **generation: Any
@@ -219,7 +274,7 @@ class Chat:
         with self._video._running():
             cache = self._cache.fork()
             options = {"max_new_tokens": max_new_tokens, **generation}
-            (reply,) = generate(owner.model, processor, cache, self._seen, [question], [new], stream, **options)
+            (reply,) = generate(owner, cache, self._seen, [question], [new], stream, **options)
         answer = self._video._answer(question, turn.ids, reply, later_turn)
 
         builder = processor.builder
@@ -231,6 +286,14 @@ class Chat:
         self._unseen = new
         self.history.append(answer)
         return answer
+
+
+def _turns(builder: PromptBuilder, earlier: Sequence[tuple[str, str]]) -> Tokens:
+    tokens = Tokens()
+    for turn, (question, answer) in enumerate(earlier):
+        tokens.add(builder.question(check_text(question, "a question"), turn > 0).ids, voting=True)
+        tokens.add(builder.answer(check_text(answer, "an answer"), ended=True))
+    return tokens
 
 
 def checked(texts: Sequence[str], name: str) -> list[str]:

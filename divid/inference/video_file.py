@@ -23,6 +23,7 @@ from divid.model.kv_cache import KVCache
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.packing import prefix_of
 from divid.model.running import unwrapped
+from divid.speech.transcript import Cue
 from divid.storage.disk_cache import DiskCache, digest
 from divid.storage.versions import check_version, located
 
@@ -52,6 +53,7 @@ def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     header: dict[str, Any] = {"version": _VERSION, "model": model_hash, "lead_rows": frames.videos[0].lead_tokens}
     header |= {**asdict(encoded.timeline), "warnings": encoded.warnings, "made": made, "same_as": frames.same_as}
+    header["transcript"] = encoded.transcript
     if layout := encoded.prefix.framing.frame_layout():
         header["framing"] = [layout[0][:2], [tick for _, _, tick in layout]]
     header["checksum"] = _checksum(header, tensors)
@@ -92,6 +94,7 @@ def read(path: Path, model: DividForConditionalGeneration, model_hash: str) -> E
         timeline=Timeline(**{name: header[name] for name in ("times", "duration", "start", "end")}),
         thumbnails=tensors["thumbnails"],
         warnings=header["warnings"],
+        transcript=tuple(Cue(*cue) for cue in header["transcript"]),
     )
 
 
@@ -136,7 +139,7 @@ def _load(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         check_version(version, _VERSION, "encoded video")
     if checksum != _checksum(header, tensors):
         raise ValueError(f"{path}: this encoded video is damaged; open the video itself again")
-    return {"warnings": [], "made": {}, "same_as": None} | header, tensors
+    return {"warnings": [], "made": {}, "same_as": None, "transcript": []} | header, tensors
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from divid.hub.identity import source_ids
 from divid.model.backbones.parts import Parts
 from divid.model.config import DividConfig
-from divid.storage.disk_cache import digest
 from divid.storage.files import atomic_file
 from divid.storage.versions import check_version
 
@@ -25,14 +24,13 @@ _HEADER = "divid_distilled"
 _SETTINGS = ("framework", "joint_keyframes", "temporal_grid", "keyframe_grid", "coarse_size", "router", "fusion")
 
 
-def source_id(weights: Mapping[str, Tensor], dtype: torch.dtype) -> str:
-    """Names a source model by the first numbers of each of its weights, rounded to a half-precision `dtype`."""
-    own = {name: weight for name, weight in weights.items() if not TRAINED.match(name) and name != "lm_head.weight"}
-    return digest({name: weight.flatten()[:64].to(dtype).tolist() for name, weight in own.items()})
+def sources_of(weights: Mapping[str, Tensor]) -> list[str]:
+    """The `source_ids` of a model's weights, other than those that distillation trains."""
+    return source_ids({name: weight for name, weight in weights.items() if not TRAINED.match(name)})
 
 
 def write_distilled(path: Path, weights: Mapping[str, Tensor], config: DividConfig, sources: list[str]) -> None:
-    """Write the trained ones among a model's `weights`. `sources` are its `source_id` in either half precision."""
+    """Write the trained ones among a model's `weights`. `sources` are from `sources_of`."""
     header = {"version": _VERSION, "sources": sources, "settings": {name: getattr(config, name) for name in _SETTINGS}}
     trained = {name: weight.detach().cpu().half() for name, weight in weights.items() if TRAINED.match(name)}
     with atomic_file(path) as partial:
@@ -44,8 +42,7 @@ def add_distilled_weights(parts: Parts) -> None:
     settings = parts.config | dict(parts.given)
     if not settings.get("joint_keyframes") or settings.get("distilled") is False or "spatial_gate" in parts.given:
         return
-    loaded_as = parts.weights["model.embed_tokens.weight"].dtype
-    source = source_id(parts.weights, torch.float16 if loaded_as == torch.float16 else torch.bfloat16)
+    source = sources_of(parts.weights)[0]
     for path in sorted(SHIPPED.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()[_HEADER])

@@ -1,6 +1,7 @@
 """The KV cache. An encoded video owns a `KVCache`, and lends blocks of it to the sequences of any `DividCache`."""
 
 import copy
+import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ class KVCache:
         frame_of_row: The frame that each slot belongs to, or -1.
         frames: The videos' frames.
         neutral_scores: By layer, the neutral question's attention on each video's frames, if it was asked.
+        lock: Held while slots are lent, which may move K and V. A thread that decodes beside a prefill holds it too.
     """
 
     def __init__(self, frame_of_row: Tensor, frames: Frames, spare_slots: int = 0) -> None:
@@ -42,6 +44,7 @@ class KVCache:
         self.frames = frames
         self.layers: dict[str, KeyValues] = {}
         self.neutral_scores: dict[int, Tensor] = {}
+        self.lock = threading.RLock()
         self._lent: weakref.WeakSet[Block] = weakref.WeakSet()
 
     @property
@@ -50,16 +53,17 @@ class KVCache:
 
     def lend(self, sizes: list[int]) -> list[Block]:
         """A block of each size, in the first gap that holds it. The cache grows if there is none."""
-        blocks, taken = [], sorted((block.slots.start, block.slots.stop) for block in self._lent)
-        start = self.video_tokens
-        for size in sizes:
-            while taken and taken[0][0] < start + size:
-                start = max(start, taken.pop(0)[1])
-            blocks.append(Block(range(start, start + size)))
-            start += size
-        if start > self.capacity:
-            self._grow(max(start, 2 * self.capacity - self.video_tokens))
-        self._lent.update(blocks)
+        with self.lock:
+            blocks, taken = [], sorted((block.slots.start, block.slots.stop) for block in self._lent)
+            start = self.video_tokens
+            for size in sizes:
+                while taken and taken[0][0] < start + size:
+                    start = max(start, taken.pop(0)[1])
+                blocks.append(Block(range(start, start + size)))
+                start += size
+            if start > self.capacity:
+                self._grow(max(start, 2 * self.capacity - self.video_tokens))
+            self._lent.update(blocks)
         return blocks
 
     def layer(self, name: str, like: Tensor) -> KeyValues:

@@ -210,18 +210,13 @@ def prefill(
     return Logits(returned, predicted, plan.labels), context
 
 
-def encode_stills(
+def encode_still(
     model: "Model", tokens: abc.Sequence[int], frames: Frames, frame_tokens: FrameTokens, framing: Framing
 ) -> DividCache:
-    """One sequence for each frame, which stands in the lead `tokens`. Text attends to it as in a plain VLM."""
-    still = Sequence.of(tokens, lead_tokens=len(tokens), framing=framing)
-    stills = [replace(still, frames=range(frame, frame + 1)) for frame in range(len(frames))]
-    plan = pack(
-        replace(model.method.packing_rules(), frame_tokens=frame_tokens, coarse=False),
-        stills,
-        frames,
-        cache := DividCache(),
-    )
+    """A sequence whose one frame stands in the lead `tokens`. Text attends to it as in a plain VLM."""
+    still = Sequence.of(tokens, lead_tokens=len(tokens), frames=range(1), framing=framing)
+    rules = replace(model.method.packing_rules(), frame_tokens=frame_tokens, coarse=False)
+    plan = pack(rules, [still], frames, cache := DividCache())
     context = ForwardContext(plan=plan, keyframes=Keyframes(tables=model.model.no_keyframes()))
     model.model(model.model.embed(plan, frames.features), context)
     context.commit(cache, len(tokens))

@@ -206,16 +206,18 @@ class PromptBuilder:
         pad_id = self.pad_token_id
         return self.stop_id if pad_id is None else pad_id
 
-    def conversation(self, messages: Sequence[Message], times: Sequence[float] | None, prompt: bool = False) -> Tokens:
+    def conversation(
+        self, messages: Sequence[Message], times: Sequence[float] | None, prompt: bool = False, speech: str = ""
+    ) -> Tokens:
         """Messages of text, on a video whose frames stand at `times`. `prompt` asks for the next answer."""
-        return self.dialogue(read_messages(messages), times, prompt)
+        return self.dialogue(read_messages(messages), times, prompt, speech)
 
-    def dialogue(self, dialogue: Dialogue, times: Sequence[float] | None, prompt: bool) -> Tokens:
+    def dialogue(self, dialogue: Dialogue, times: Sequence[float] | None, prompt: bool, speech: str = "") -> Tokens:
         """The same for messages that have been read."""
         if prompt and len(dialogue.texts) % 2 == 0:
             raise ValueError("add_generation_prompt needs a conversation that ends with a user message")
         has_video = times is not None and len(times) > 0
-        tokens = self.video(times, dialogue.system) if times is not None and has_video else Tokens()
+        tokens = self.video(times, dialogue.system, speech) if times is not None and has_video else Tokens()
         for index, text in enumerate(dialogue.texts):
             if index % 2:
                 tokens.add(self.answer(text, ended=True), labelled=True)
@@ -236,8 +238,11 @@ class PromptBuilder:
         tokens.add(self.answer(dialogue.texts[-1]), labelled=True)
         return tokens
 
-    def video(self, times: Sequence[float], system: str | None = None) -> Tokens:
-        """The lead and the video. Unless they are `FrameTimes`, the times are those of one video's pictures."""
+    def video(self, times: Sequence[float], system: str | None = None, speech: str = "") -> Tokens:
+        """The lead and the video. Unless they are `FrameTimes`, the times are those of one video's pictures.
+
+        `speech` is plain text that follows the frames. It counts as part of the video, so it is encoded only once.
+        """
         times = times if isinstance(times, FrameTimes) else self.reader.times(times)
         tokens = Tokens(frames=len(times), framing=times.framing)
         *opening, last = self._opening(system)
@@ -252,7 +257,9 @@ class PromptBuilder:
                 written = self.frame_template.replace("{timestamp}", self.prompts.write_timestamp(time))
                 before, after = map(self.safe.markup, written.split("{frame}"))
                 tokens.add(before + frame + after)
-        tokens.add([self.frame_token_id] * self.frame_tokens.trailing(len(times), times.framing) + suffix)
+        tokens.add(
+            [self.frame_token_id] * self.frame_tokens.trailing(len(times), times.framing) + suffix + self.safe(speech)
+        )
         tokens.video_tokens = len(tokens.ids) - tokens.lead_tokens
         return tokens
 

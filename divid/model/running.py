@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from divid.hub.errors import ModelError
+
 if TYPE_CHECKING:
     from divid.model.modeling import DividForConditionalGeneration
 
@@ -71,4 +73,4 @@ def unwrapped(model: Any) -> "DividForConditionalGeneration":
 def check_finite(values: Tensor) -> None:
     """Refuse what an overflow has spoilt. Its argmax would pass for an answer."""
     if not values.isfinite().all():
-        raise ValueError("the model computed NaN or infinity; check its weights, or load it in float32")
+        raise ModelError("the model computed NaN or infinity; check its weights, or load it in float32")

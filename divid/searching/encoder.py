@@ -15,18 +15,23 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from divid.hub.checkpoints import load_weights, model_type, quiet_transformers
 from divid.hub.encoders import PixelFormat
 from divid.hub.errors import ModelError
-from divid.hub.identity import checkpoint_id
+from divid.hub.identity import checkpoint_id, source_ids
 from divid.hub.revisions import revision_of
 from divid.model.int8_tower import Int8Tower
 from divid.model.tower import frames_per_chunk, in_chunks
 from divid.ops.int8 import misfit
+from divid.searching.likeness import Floats
 from divid.storage.files import StrPath
-
-Floats = NDArray[np.float32]
 
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
 _SHARE_OF_THE_SIDE = 0.7  # Half the patches. Below that, the default encoder no longer tells things apart.
 _UNCHANGED = 12.0  # As a converted VLM's `change_threshold`.
+_ALIKE = 0.4  # The squared distance of two embeddings within which their frames get alike verdicts.
+
+
+def as_looks(embeddings: NDArray[np.float16]) -> Floats:
+    """Frames' embeddings on the scale of `Footage.looks`."""
+    return embeddings.astype(np.float32) * _ALIKE**-0.5
 
 
 class Matcher:
@@ -40,7 +45,7 @@ class Matcher:
     """
 
     def __init__(self, name: StrPath | None, device: torch.device) -> None:
-        self.name, self._device = os.fspath(DEFAULT_ENCODER if name is None else name), device
+        self.name, self.device = os.fspath(DEFAULT_ENCODER if name is None else name), device
         try:
             kind = model_type(self.name)
         except FileNotFoundError as error:
@@ -80,7 +85,7 @@ class Matcher:
         for text in texts:  # It was trained on lower case, padded to its whole context.
             ids = tokenizer(text.strip().lower(), add_special_tokens=False, verbose=False).input_ids
             cut = [(ids[first : first + room] + ending)[:length] for first in range(0, max(len(ids), 1), room)]
-            pieces = torch.tensor(cut, device=self._device)
+            pieces = torch.tensor(cut, device=self.device)
             rows.append(F.normalize(self._network.text_model(pieces).pooler_output, dim=-1).mean(0))
         return self._unit(torch.stack(rows))
 
@@ -90,14 +95,19 @@ class Matcher:
         return (torch.from_numpy(texts) @ torch.from_numpy(frames).float().T * scale + bias).numpy()
 
     @cached_property
+    def ids(self) -> list[str]:
+        """Its `source_ids`, which a copy in a folder has too."""
+        return source_ids(self._network.state_dict())
+
+    @cached_property
     def _network(self) -> Any:
-        dtype = torch.float16 if self._device.type == "cuda" else torch.float32
+        dtype = torch.float16 if self.device.type == "cuda" else torch.float32
         try:
             with torch.inference_mode(False):
                 network = load_weights(AutoModel, self.name, config=self._config, dtype=dtype)[0]
         except (ValueError, OSError) as error:
             raise ModelError(str(error)) from None
-        return network.to(self._device).eval()
+        return network.to(self.device).eval()
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import jinja2
@@ -11,16 +11,13 @@ import numpy as np
 
 from divid.data.values import words_of
 from divid.progress import track
-from divid.searching.findings import Findings, Hit
+from divid.searching.findings import Findings, Hit, Profile
 from divid.searching.text_formats import as_csv, as_srt, as_vtt, clock, printable
 from divid.storage.files import StrPath, as_path, check_file_place, write_text
-from divid.video.write import save_video, thumbnails
-
-if TYPE_CHECKING:
-    from divid.searching.index import Profile
+from divid.video.write import cut_clip, thumbnails
 
 _BINS, _FRAMES, _HEIGHT = 500, 3, 135
-_LOGITS = (-12, 2)  # The bottom and the top of every timeline, so that they can be compared.
+_ODDS = (-8, 8)  # The bottom and the top of every timeline, so that they can be compared.
 
 _LONGEST_NAME = 24  # Letters, of up to four bytes each.
 
@@ -36,10 +33,10 @@ def page(findings: Findings, clips: str | None = None) -> str:
     return pages.get_template("page.html").render(findings=findings, seconds=seconds, links=links, pictures=pictures)
 
 
-def _outline(profile: "Profile") -> str:
+def _outline(profile: Profile) -> str:
     """The points of a polygon in a box of 1000 by 100. A bin shows its best moment, so no brief peak is lost."""
-    edges = np.unique(np.linspace(0, len(profile.logits), _BINS + 1).astype(int))
-    tops = np.interp(np.maximum.reduceat(profile.logits, edges[:-1]), _LOGITS, (98, 0))
+    edges = np.unique(np.linspace(0, len(profile.odds), _BINS + 1).astype(int))
+    tops = np.interp(np.maximum.reduceat(profile.odds, edges[:-1]), _ODDS, (98, 0))
     corners = zip(np.repeat(1000 * edges / edges[-1], 2), [100, *np.repeat(tops, 2), 100], strict=True)
     return " ".join(f"{x:.0f},{y:.0f}" for x, y in corners)
 
@@ -79,7 +76,7 @@ def write(findings: Findings, outs: Sequence[StrPath], clips: StrPath | None) ->
     if clips is not None:
         by_video = sorted(enumerate(findings.hits, 1), key=lambda pair: pair[1].video)
         for rank, hit in track(by_video, "Cutting clips"):
-            save_video(Path(clips, _clip_name(rank, hit)), [{"path": hit.video, "start": hit.start, "end": hit.end}])
+            cut_clip(Path(clips, _clip_name(rank, hit)), hit.video, hit.start, hit.end)
 
 
 def _clip_name(rank: int, hit: Hit) -> str:

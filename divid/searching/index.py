@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from divid.searching.encoder import Floats, Matcher
+from divid.searching.encoder import Matcher
+from divid.searching.likeness import Floats
 from divid.storage.disk_cache import DiskCache, cache_home, cache_limit_bytes, digest
 from divid.storage.files import disk_state
 from divid.storage.versions import check_version
 from divid.video.fingerprint import cached_fingerprint, fingerprint
 from divid.video.read import frames_at
 from divid.video.sources import files_of, open_reel
-from divid.video.types import Clip, Reel, Seconds, Source, Times, leaves_out
+from divid.video.types import Clip, Reel, Seconds, Size, Source, Times, leaves_out
 
 Window = tuple[float, float]
 
@@ -34,29 +35,6 @@ _HEADER = "divid_index"
 
 
 @dataclass(frozen=True)
-class Profile:
-    """How well each moment matches one text. The moments are the middles of equal steps from `start` to `end`."""
-
-    logits: Floats
-    start: float
-    end: float
-
-    @property
-    def step(self) -> float:
-        return (self.end - self.start) / len(self.logits)
-
-    @property
-    def moments(self) -> Seconds:
-        return _moments((self.start, self.end), len(self.logits))
-
-    def within(self, start: float, end: float) -> "Profile":
-        """The steps that reach into this window."""
-        first = min(int(max(start - self.start, 0) / self.step), len(self.logits) - 1)
-        stop = max(math.ceil(min((end - self.start) / self.step, len(self.logits))), first + 1)
-        return Profile(self.logits[first:stop], self.start + first * self.step, self.start + stop * self.step)
-
-
-@dataclass(frozen=True)
 class _Part:
     rows: NDArray[np.float16]
     extent: Window  # from the video's first frame to its end
@@ -64,10 +42,10 @@ class _Part:
 
 
 class Index:
-    """Only one part is in memory at a time. Without `cache`, all are, and the disk is left alone.
+    """Without `cache`, the parts stay in memory and the disk is left alone.
 
     Attributes:
-        gaps: What `profiles` has found that it could not index, such as the rest of a cut file.
+        gaps: What `embeddings` has found that it could not index, such as the rest of a cut file.
     """
 
     def __init__(
@@ -99,11 +77,14 @@ class Index:
         if self._disk_state() != self._state:
             raise ValueError(f"{self._name}: has changed since it was opened")
 
-    def profiles(
-        self, texts: Floats, advance: Callable[[float], object] = lambda share: None, window: Window | None = None
-    ) -> list[Profile]:
-        """One for each embedded text. What the index lacks is made now; `advance` is told each part's share."""
-        logits, told, wanted = [], set[str](), None
+    def embeddings(
+        self, advance: Callable[[float], object] = lambda share: None, window: Window | None = None
+    ) -> tuple[Seconds, NDArray[np.float16]]:
+        """The edges of equal steps of time, and the embedding of the frame in the middle of each.
+
+        What the index lacks is made now, and `advance` is told each part's share.
+        """
+        parts, told, wanted = [], set[str](), None
         if window is not None:
             moments = _moments(self._extent, self._count(self._extent))
             first, last = np.searchsorted(moments, window).clip(1, len(moments) - 1) - (1, 0)
@@ -115,19 +96,24 @@ class Index:
                     warnings.warn(text, stacklevel=1)
             self.gaps += [self._name + note for note in part.warnings if note not in told and leaves_out(note)]
             told.update(part.warnings)
-            logits.append(self.matcher.logits(texts, part.rows))
+            parts.append(part.rows)
             advance(len(part.rows) / self._count(part.extent) if wanted is None else 1 / len(wanted))
-        rows, (start, end) = np.concatenate(logits, axis=1), part.extent
-        if window is None or wanted is None:
-            return [Profile(row, start, end) for row in rows]
-        step = (end - start) / self._count(part.extent)
-        start += wanted.start * _FRAMES_A_PART * step
-        return [Profile(row, start, start + len(row) * step).within(*window) for row in rows]
+        rows, skipped = np.concatenate(parts), 0 if wanted is None else wanted.start * _FRAMES_A_PART
+        edges = np.linspace(*part.extent, self._count(part.extent) + 1)[skipped:][: len(rows) + 1]
+        if window is None:
+            return edges, rows
+        first = int(np.clip(np.searchsorted(edges, window[0], "right") - 1, 0, len(rows) - 1))
+        stop = int(np.clip(np.searchsorted(edges, window[1]), first + 1, len(rows)))
+        return edges[first : stop + 1].clip(*window), rows[first:stop]
+
+    def frames_at(self, moments: Seconds, size: Size) -> Clip:
+        clip = frames_at(self.reel, moments, size)
+        self.check_unchanged()
+        return clip
 
     def logits_at(self, text: Floats, moments: Seconds) -> Floats:
         """Look at other moments than the index's own."""
-        frames = frames_at(self.reel, moments, self.matcher.size).frames
-        self.check_unchanged()
+        frames = self.frames_at(moments, self.matcher.size).frames
         return self.matcher.logits(text[None], self.matcher.embed_frames(frames))[0]
 
     def _parts(self, wanted: range | None) -> Iterator[_Part]:

@@ -3,12 +3,15 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from divid.searching.exports import check_places, write
 from divid.searching.files import video_files
 from divid.searching.findings import Findings, Hit
+from divid.speech.subtitles import read_subtitles, subtitles_beside
 from divid.storage.files import StrPath, as_path, check_not_an_input
 
 if TYPE_CHECKING:
@@ -29,6 +32,10 @@ def search(
     check: bool = True,
     device: str | None = None,
     cache: bool = True,
+    calibration: StrPath | None = None,
+    speech: bool = True,
+    subtitles: StrPath | None = None,
+    speech_model: StrPath | None = None,
 ) -> list[Hit]:
     """Find every occurrence of a thing, best first. The list is empty if there is none.
 
@@ -47,10 +54,23 @@ def search(
         check: Whether it does. If not, the index alone decides.
         device: By default a GPU if there is one.
         cache: Whether to keep the index on disk, and to look there first.
+        calibration: A file that `divid calibrate` wrote for this model and encoder.
+        speech: Whether to find the queries in what is said too, from subtitles or else from the sound.
+        subtitles: A file to take that from, if one video is searched.
+        speech_model: The Whisper that transcribes the sound.
     """
-    options = {"encoder": encoder, "model": model, "check": check, "device": device, "cache": cache}
+    options: dict[str, Any] = {
+        "encoder": encoder,
+        "model": model,
+        "check": check,
+        "device": device,
+        "calibration": calibration,
+    }
+    options |= {"speech": speech, "subtitles": subtitles, "speech_model": speech_model}
     outs = [] if out is None else [out] if isinstance(out, str | PathLike) else out
-    findings = run(videos, query, top=top, min_score=min_score, outs=outs, clips=clips, every=every, **options)
+    findings = run(
+        videos, query, top=top, min_score=min_score, outs=outs, clips=clips, every=every, cache=cache, **options
+    )
     write(findings, outs, clips)
     return findings.hits
 
@@ -64,6 +84,10 @@ def run(
     outs: Sequence[StrPath],
     clips: StrPath | None,
     every: float,
+    cache: bool,
+    speech: bool,
+    subtitles: StrPath | None,
+    speech_model: StrPath | None,
     **options: Any,
 ) -> Findings:
     """All but the writing. What can be refused is refused before PyTorch takes its seconds to load."""
@@ -84,12 +108,26 @@ def run(
     paths = [videos] if isinstance(videos, str | PathLike) else videos
     files = video_files(paths, findings.failures, but=clips)
     for out in outs:
-        check_not_an_input(out, files)
+        check_not_an_input(out, files if subtitles is None else [*files, subtitles])
+        if speech and (found := [file for file in files if _is_beside(as_path(out), Path(file))]):
+            raise ValueError(f"{out}: holds the subtitles of {found[0]}, which would be lost; write to another file")
+    if subtitles is not None:
+        if not speech or len(files) > 1:
+            raise ValueError(f"{subtitles}: subtitles go with one video, and with speech turned on")
+        read_subtitles(subtitles)
     from divid.searching.searcher import Searcher
+    from divid.speech.listener import Listener
 
-    Searcher(every=float(every), **options).search(files, findings, top, min_score)
+    searcher = Searcher.load(**options)
+    hear = partial(Listener(speech_model, searcher.matcher.device).transcript, subtitles=subtitles, cache=cache)
+    searcher.search(files, findings, top, min_score, float(every), cache, hear if speech else None)
+    findings.rank(top)
     if not findings.profiles:
         raise ValueError("\n".join(findings.failures))
     for failure in findings.failures:
         warnings.warn(f"not searched: {failure}", stacklevel=3)
     return findings
+
+
+def _is_beside(out: Path, video: Path) -> bool:
+    return out.exists() and any(map(out.samefile, subtitles_beside(video)))

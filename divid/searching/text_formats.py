@@ -37,10 +37,10 @@ def clock(seconds: float, decimals: int = 1) -> str:
 
 def table(findings: Findings) -> str:
     """For a terminal. It also names the queries that were not found."""
-    rows = [("score", "start", "end", "query", "video")] * bool(findings.hits)
-    rows += [
-        (f"{h.score:.2f}", clock(h.start), clock(h.end), printable(h.query), printable(h.video)) for h in findings.hits
-    ]
+    rows = [("score", "start", "end", "query", "video", "source")] * bool(findings.hits)
+    for hit in findings.hits:
+        texts = hit.query, hit.video, hit.source + f': "{hit.words}"' * bool(hit.words)
+        rows.append((f"{hit.score:.2f}", clock(hit.start), clock(hit.end), *map(printable, texts)))  # type: ignore[arg-type]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
@@ -56,8 +56,9 @@ def as_csv(findings: Findings) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(field.name for field in fields(Hit))
     for hit in findings.hits:
-        texts = ["'" * cell.lstrip().startswith(_FORMULA) + cell for cell in map(printable, (hit.query, hit.video))]
-        writer.writerow([*texts, hit.start, hit.end, hit.score])
+        cells = map(printable, (hit.query, hit.video, hit.words))
+        query, video, words = ("'" * cell.lstrip().startswith(_FORMULA) + cell for cell in cells)
+        writer.writerow([query, video, hit.start, hit.end, hit.score, hit.source, words])
     return text.getvalue()
 
 
@@ -75,5 +76,7 @@ def _cues(findings: Findings, point: str, escape: Callable[[str], str]) -> Itera
     for number, hit in enumerate(sorted(findings.hits, key=lambda hit: (hit.start, hit.end)), 1):
         times = f"{clock(hit.start, 3)} --> {clock(hit.end, 3)}".replace(".", point)
         name = Path(hit.video).absolute().relative_to(top)
-        words = f"{hit.query.strip()} ({hit.score:.2f})" + f" in {name}" * (len(findings.profiles) > 1)
+        words = f"{hit.query.strip()} ({hit.score:.2f}{', heard' * bool(hit.words)})" + f" in {name}" * (
+            len(findings.profiles) > 1
+        )
         yield f"{number}\n{times}\n{escape(printable(words))}\n\n"

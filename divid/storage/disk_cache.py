@@ -82,7 +82,7 @@ class DiskCache:
         """Store the file that `write(path)` makes under `key`."""
         staged = self.folder / f"{PARTIAL_PREFIX}{os.urandom(8).hex()}"
         try:
-            mode = self._prepare_folder()
+            mode = self.prepare_folder()
             staged.touch(mode & 0o666)
             write(staged)
             staged.chmod(mode & 0o666)  # A writer may have put a file of its own in this one's place.
@@ -119,7 +119,7 @@ class DiskCache:
     def _last_use_ns(self, status: os.stat_result) -> int:
         return status.st_mtime_ns
 
-    def _prepare_folder(self) -> int:
+    def prepare_folder(self) -> int:
         """Make the folder, and give the mode of what goes into it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         status = self.folder.stat()

@@ -1,5 +1,6 @@
 """From samples to the model's inputs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -14,6 +15,8 @@ from divid.data.text_files import OnError, stop
 from divid.model.batch import IGNORED
 from divid.model.processing import DividProcessor
 from divid.model.prompt import Tokens, pad
+from divid.speech.subtitles import read_subtitles
+from divid.speech.transcript import within
 from divid.storage.files import StrPath
 from divid.training.features import FeatureCache, Frames, decode
 from divid.training.items import items_of
@@ -90,7 +93,7 @@ class VideoDataset(Dataset[Item]):
             try:
                 item.sequences.append(self._tokenize(sample, item.frames))
                 item.samples.append(sample)
-            except ValueError as error:
+            except (ValueError, OSError) as error:
                 item.problems.append(f"{sample.where}: {error}")
         return item
 
@@ -98,7 +101,9 @@ class VideoDataset(Dataset[Item]):
         if problems := sample.span_problems(None if frames is None else frames.duration):
             raise ValueError("; ".join(problems))
         messages = to_messages(sample, self._processor.prompts)
-        tokens = self._processor.builder.conversation(messages, None if frames is None else frames.times)
+        said = () if sample.subtitles is None else read_subtitles(sample.subtitles)
+        speech = self._processor.prompts.write_transcript(within(said, sample.start or 0, sample.end or math.inf))
+        tokens = self._processor.builder.conversation(messages, None if frames is None else frames.times, speech=speech)
         if not all(learnt := [message.loss for message in sample.messages if message.role == "assistant"]):
             turns = accumulate(voter and not before for before, voter in pairwise([False, *tokens.voters]))
             tokens.labels = [

@@ -80,6 +80,10 @@ def from_file(file: LocalFile) -> Stills | None:
     return Stills(file.name, lambda frame: _load(file, frame), size, edges[:-1], edges[-1])
 
 
+def is_still(file: LocalFile) -> bool:
+    return from_file(file) is not None
+
+
 def from_folder(folder: Path, times: Times | None, fps: float | None = None) -> Stills:
     """A folder's images, at the given times, else at those of its times.json, else at `fps`."""
     paths = frame_files(folder)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Pixels: TypeAlias = NDArray[np.uint8]
 Seconds: TypeAlias = NDArray[np.float64]
+Samples: TypeAlias = NDArray[np.float32]  # of sound: [channels, samples]
 Indices: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]
 Size: TypeAlias = tuple[int, int]  # (height, width)

@@ -3,19 +3,25 @@
 import base64
 import io
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from divid.storage.files import StrPath, atomic_file, check_not_an_input
 from divid.video.arguments import checked_rate, checked_size
+from divid.video.local import LocalFile, local_path
 from divid.video.read import frames_at, probe, read_at
 from divid.video.sampling import TOLERANCE_S
 from divid.video.sources import files_of, open_reel
-from divid.video.types import Pixels, Size, Source, Times
+from divid.video.stills import is_still
+from divid.video.types import Pixels, Samples, Size, Source, Times
+
+SOUND_RATE = 48_000
 
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
 _ENCODERS = {
@@ -35,10 +41,13 @@ def write_video(path: StrPath, frames: Iterable[Pixels], fps: float | Fraction) 
     _encode(path, ((frame, number, 1) for number, frame in enumerate(frames)), 1 / rate, rate, {})
 
 
-def save_video(path: StrPath, source: Source, *, size: Size | None = None) -> None:
+def save_video(
+    path: StrPath, source: Source, *, size: Size | None = None, sound: Iterable[Samples] | None = None
+) -> None:
     """Write any source, such as a list of parts, as one file in which every frame keeps its time.
 
     With no `size`, an odd side grows by a pixel: 4:2:0, which is all that most players take, needs even ones.
+    `sound` is stereo at `SOUND_RATE`, from the video's start on.
     """
     size = checked_size(size)
     reel = open_reel(source)
@@ -57,7 +66,20 @@ def save_video(path: StrPath, source: Source, *, size: Size | None = None) -> No
                     yield frame, edges[number], edges[number + 1] - edges[number]
 
     rate = Fraction(len(reel.times) / reel.duration).limit_denominator(1001)
-    _encode(path, timed(), tick, rate, {"bf": "0"})  # With B-frames, MP4 loses the length of an uneven last frame.
+    # With B-frames, MP4 loses the length of an uneven last frame.
+    _encode(path, timed(), tick, rate, {"bf": "0"}, sound)
+
+
+def cut_clip(path: StrPath, video: StrPath, start: float, end: float) -> None:
+    """Write a stretch of a file, with its sound."""
+    from divid.video.sound import has_sound, sound
+
+    notes, file = list[str](), None if local_path(video).is_dir() else LocalFile.of(video)
+    heard = file is not None and not is_still(file) and has_sound(file)
+    pieces = sound(file, SOUND_RATE, notes, start, end, "stereo") if file and heard else None
+    save_video(path, [{"path": video, "start": start, "end": end}], sound=pieces)
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
 
 
 def thumbnails(source: Source, moments: Times, height: int) -> list[str]:
@@ -73,7 +95,12 @@ def thumbnails(source: Source, moments: Times, height: int) -> list[str]:
 
 
 def _encode(
-    path: StrPath, timed: Iterator[tuple[Pixels, int, int]], tick: Fraction, rate: Fraction, options: dict[str, str]
+    path: StrPath,
+    timed: Iterator[tuple[Pixels, int, int]],
+    tick: Fraction,
+    rate: Fraction,
+    options: dict[str, str],
+    sound: Iterable[Samples] | None = None,
 ) -> None:
     """Encode (picture, start, length), with times in ticks."""
     import av
@@ -102,7 +129,16 @@ def _encode(
         scaler = av.video.reformatter.VideoReformatter()
         lengths: dict[int | None, int] = {}
 
+        track: Any = None if sound is None else file.add_stream("libopus" if suffix == ".webm" else "aac", SOUND_RATE)
+        pieces, samples = iter(sound or ()), 0
+
         def send(frame: av.VideoFrame | None) -> None:
+            nonlocal samples
+            until = math.inf if frame is None else (frame.pts or 0) * tick * SOUND_RATE  # The two stay interleaved.
+            while samples <= until and (piece := next(pieces, None)) is not None:
+                heard = av.AudioFrame.from_ndarray(np.ascontiguousarray(piece), "fltp", "stereo")
+                heard.sample_rate, heard.pts, samples = SOUND_RATE, samples, samples + piece.shape[1]
+                file.mux(track.encode(heard))
             for packet in stream.encode(frame):
                 packet.duration = lengths.pop(packet.pts)
                 file.mux(packet)
@@ -121,3 +157,5 @@ def _encode(
             frame.pts, frame.time_base, lengths[start] = start, tick, length
             send(frame)
         send(None)
+        if track is not None:
+            file.mux(track.encode())

@@ -152,7 +152,9 @@ def together(model, frames, coarse, video, rows_of_frame, lead, shortlist):
     starts = [lead, *(rows_of_frame[:, -1] + 1)]
     parts = [(video[:lead], None)]
     for frame in spaced(list(shortlist), len(frames), len(shortlist) + model.config.filler_frames):
-        shown = min(shortlist, key=lambda other: (other != frame, float((coarse[other] - coarse[frame]).square().sum())))
+        shown = min(
+            shortlist, key=lambda other: (other != frame, float((coarse[other] - coarse[frame]).square().sum()))
+        )
         stamp = video[starts[frame] : rows_of_frame[frame, 0]]
         parts += [(stamp, None), (frames[shown], frame if frame == shown else None)]
     parts.append((video[starts[-1] :], None))
@@ -181,7 +183,7 @@ def singled_out(model, votes, neutral, stands_out=0.4):
         odds = ((votes + 1e-5) / (neutral + 1e-5)).pow(model.vote.weight[..., None]).flatten(0, 1).prod(0)
         odds = (odds / statistics.geometric_mean(odds.tolist())).tolist()
         merits = [value / (sum(odds) + len(odds)) for value in odds]
-        least = max(0.1, 1.5 * statistics.mean(merits))
+        least = max(0.2, 1.5 * statistics.mean(merits))
     return [frame for frame in sorted(range(len(merits)), key=lambda t: -merits[t]) if merits[frame] > least]
 
 
@@ -237,7 +239,10 @@ def run(model, inputs, neutral=None):
                 allowed[first] = spaced(best, len(frames), config.shortlist)
         neutral = neutral.mean(1)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
-    joint = {first: together(model, frames, coarse.detach(), hidden[:start], rows_of_frame, lead, own) for first, own in allowed.items()}
+    joint = {
+        first: together(model, frames, coarse.detach(), hidden[:start], rows_of_frame, lead, own)
+        for first, own in allowed.items()
+    }
 
     for index, layer in enumerate(model.model.layers):
         hidden = corrected(model, index, hidden, coarse, rows_of_frame)

@@ -12,7 +12,11 @@ each_k = pytest.mark.parametrize("k", [2, 3], ids=["layers choose", "k is the sh
 
 
 @each_k
-@pytest.mark.parametrize("settings", [tiny.JOINT, tiny.DISTILLED, tiny.JOINT | {"filler_frames": 2}], ids=["untrained", "distilled", "fillers"])
+@pytest.mark.parametrize(
+    "settings",
+    [tiny.JOINT, tiny.DISTILLED, tiny.JOINT | {"filler_frames": 2}],
+    ids=["untrained", "distilled", "fillers"],
+)
 def test_logits_and_gradients_equal_the_reference(k, settings):
     promises.assert_equals_the_paper(*tiny.build(**settings, num_keyframes=k), promises.two_turns())
 

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from divid.data.datasets.records import Records, reading
@@ -14,27 +14,40 @@ _TIMES = re.compile(rf"{_CLOCK}\s*-->\s*{_CLOCK}(?:\s.*)?")  # A cue's place on 
 _ARROW = re.compile(r"[\d:.,]{4,}\s*[-\u2013\u2014]+>")
 _NO_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
 # What `divid search` writes: the query, its score and, if it searched several, the video.
-_HIT = re.compile(r"(.+) \([01]\.\d\d\)(?: in (.+))?")
+_HIT = re.compile(r"(.+) \([01]\.\d\d(?:, heard)?\)(?: in (.+))?")
 _FULL_WIDTH = {ord(mark) + 0xFEE0: ord(mark) for mark in "<>{}\\"}
 
 
-def label_cues(path: Path, on_error: OnError) -> Records:
-    """SubRip or WebVTT. A cue's `video` is None unless `divid search` named it."""
+def read_cues(path: Path, on_error: OnError) -> list[tuple[int, str, tuple[float, float]]]:
+    """SubRip or WebVTT: each cue's line, its plain text, which may be empty, and its span."""
     text, cues = read_text(path), []
     is_vtt = text.lstrip().startswith("WEBVTT")
     for line, (times, *words) in _cues(path, text, is_vtt, on_error):
         with reading(path, line, on_error):
             if not (clocks := _TIMES.fullmatch(times)):
                 raise ValueError(f"{times!r:.80} are not a cue's times; write 00:01:05,500 --> 00:01:09,000")
-            if words and not any(words):  # Automatic captions clear the screen with a cue of spaces.
-                continue
-            if not (said := _plain(" ".join(words), is_vtt)):
-                raise ValueError("this cue has no text")
-            cues.append((line, said, [tuple(map(clock_seconds, clocks.groups()))]))
-    searched = all(_HIT.fullmatch(said) for _, said, _ in cues)
-    for line, said, spans in cues:
+            if not words or any(words):  # Automatic captions clear the screen with a cue of spaces.
+                cues.append(
+                    (line, _plain(" ".join(words), is_vtt), (clock_seconds(clocks[1]), clock_seconds(clocks[2])))
+                )
+    return cues
+
+
+def are_hits(texts: Iterable[str]) -> bool:
+    """Whether these cues are what `divid search` writes."""
+    return all(map(_HIT.fullmatch, texts))
+
+
+def label_cues(path: Path, on_error: OnError) -> Records:
+    """A cue's `video` is None unless `divid search` named it."""
+    cues, is_vtt = read_cues(path, on_error), read_text(path).lstrip().startswith("WEBVTT")
+    searched = are_hits(said for _, said, _ in cues if said)
+    for line, said, span in cues:
+        if not said:
+            on_error(ValueError(f"{path}:{line}: this cue has no text"))
+            continue
         hit = _HIT.fullmatch(said if is_vtt else said.translate(_FULL_WIDTH)) if searched else None
-        yield line, {"query": " ".join((hit[1] if hit else said).split()), "video": hit and hit[2], "spans": spans}
+        yield line, {"query": " ".join((hit[1] if hit else said).split()), "video": hit and hit[2], "spans": [span]}
 
 
 def _cues(path: Path, text: str, is_vtt: bool, on_error: OnError) -> Iterator[tuple[int, list[str]]]:

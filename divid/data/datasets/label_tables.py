@@ -31,7 +31,9 @@ def label_table(path: Path, on_error: OnError) -> Records:
     options = options if "question" in columns else []
     if [_option_letter(name) for name in options] != list(string.ascii_lowercase[: len(options)]):
         raise ValueError(f"{path}:{header_line}: the options {', '.join(options)} must be lettered from A, each once")
-    if unused := [name for name in names if name and name not in (*columns.values(), *options, "score")]:
+    if unused := [
+        name for name in names if name and name not in (*columns.values(), *options, "score", "source", "words")
+    ]:
         warnings.warn(f"{path}:{header_line}: these columns are not used: {', '.join(unused)}", stacklevel=1)
     for line, row in read_csv(path, [*columns.values(), *options], on_error):
         with reading(path, line, on_error):

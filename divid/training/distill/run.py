@@ -13,7 +13,7 @@ from transformers import set_seed
 from divid.data.json_files import read_json
 from divid.hub.identity import checkpoint_id
 from divid.model.conversion import from_vlm, reconfigured
-from divid.model.distilled import TRAINED, source_id, write_distilled
+from divid.model.distilled import TRAINED, sources_of, write_distilled
 from divid.model.modeling import DividForConditionalGeneration
 from divid.model.processing import DividProcessor
 from divid.ops.int8 import misfit
@@ -152,7 +152,7 @@ class DistillTrainer(RecipeTrainer):
     def export(self, folder: Path) -> None:
         # The source's weights are taken again, in the precision that they came in.
         whole, processor = from_vlm(self._recipe.vlm, **_untrained(self._recipe))
-        sources = [source_id(whole.state_dict(), dtype) for dtype in (torch.bfloat16, torch.float16)]
+        sources = sources_of(whole.state_dict())
         write_distilled(folder / "distilled.safetensors", self._converted.state_dict(), self._converted.config, sources)
         whole = reconfigured(whole, distilled=True)
         whole.load_state_dict(load_file(folder / "distilled.safetensors"), strict=False)

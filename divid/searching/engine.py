@@ -1,0 +1,180 @@
+"""Finding the moments at which a query happens. `search`, `ground` and a long video's choice of frames all use this.
+
+An encoder's logit is cheap, and known for every frame. The model's verdict is far more reliable, but takes a second a
+frame. So the model is asked about a few frames, one after the other, and the other verdicts are inferred from those.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from divid.searching.actions import is_a_change, rise
+from divid.searching.calibration import Weights
+from divid.searching.likeness import Belief, Floats, most_telling
+from divid.video.types import Seconds
+
+_CLIP_FRAMES = 32  # Weights are fitted on clips of so many frames.
+_FLUKES = 0.5  # Each e-fold of frames beyond a clip's costs this much of the log-odds: the best of more is often wrong.
+_LANDMARKS = 10  # So many frames that differ most are preferred, so that queries share their work in the vision tower.
+_TRIES, _LOOKS = 3, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
+_NEVER = -20.0
+_HOPE = 1.5  # Standard deviations. A frame is worth asking if so large a surprise would change the result.
+
+
+@dataclass(frozen=True)
+class Footage:
+    """A video's frames, as the engine knows them.
+
+    Attributes:
+        edges: Frame i stands for the time from `edges[i]` to `edges[i + 1]`.
+        looks: [frames, width]. Frames get alike verdicts where these rows are less than about 1 apart.
+    """
+
+    edges: Seconds
+    looks: Floats
+
+    @classmethod
+    def of_frames(cls, times: list[float], start: float, end: float, looks: Floats) -> "Footage":
+        """Each frame reaches halfway to its neighbours."""
+        return cls(np.array([start, *(max((a + b) / 2, start) for a, b in pairwise(times)), end]), looks)
+
+    @property
+    def times(self) -> Seconds:
+        return (self.edges[:-1] + self.edges[1:]) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moment:
+    """One occurrence: its frames, the best of them, and the log-odds that it shows the query."""
+
+    frames: range
+    peak: int
+    odds: float
+
+    @property
+    def score(self) -> float:
+        return (1 + math.tanh(self.odds / 2)) / 2
+
+    def span(self, footage: Footage) -> tuple[float, float]:
+        return float(footage.edges[self.frames.start]), float(footage.edges[self.frames.stop])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    """What is known of one query in one video.
+
+    Attributes:
+        odds: For each frame, the log-odds that it shows the query.
+        verdicts: The model's, by the frames that it was asked about.
+        moments: Best first.
+    """
+
+    odds: Floats
+    verdicts: dict[int, float]
+    moments: list[Moment]
+
+    @classmethod
+    def nowhere(cls, frames: int) -> "Found":
+        """For a query that can only be heard."""
+        return cls(odds=np.full(frames, _NEVER, np.float32), verdicts={}, moments=[])
+
+
+def find(
+    query: str,
+    footage: Footage,
+    logits: Floats | None,
+    ask: Callable[[int], float] | None,
+    weights: Weights,
+    *,
+    min_score: float = 0.5,
+    top: int | None = None,
+    best_guess: bool = False,
+) -> Found:
+    """Every occurrence of `query`, or none.
+
+    Args:
+        logits: The encoder's for each frame, if there is an encoder.
+        ask: Gives the model's logit of yes against no on one frame, if there is a model.
+        weights: For just those two.
+        top: Stop once so many occurrences are certain.
+        best_guess: Whether the query is known to occur, so that the likeliest moment counts however unlikely it is.
+    """
+    count = len(footage.looks)
+    logits = np.zeros(count, np.float32) if logits is None else logits
+    excess = max(math.log(count / _CLIP_FRAMES), 0)
+    prior: Floats = np.float32(weights.logit) * logits + np.float32(weights.offset - _FLUKES * excess)
+    least = math.log(min_score / (1 - min_score)) if 0 < min_score < 1 else math.copysign(math.inf, min_score - 0.5)
+    rule = Rule(footage, weights, least, best_guess, is_a_change(query))
+    if ask is None:
+        return Found(odds=prior, verdicts={}, moments=rule.moments(prior, np.ones(count, bool))[:top])
+
+    belief = Belief(footage.looks, weights.expected_verdict + weights.verdict_per_logit * logits)
+    landmarks = most_telling(footage.looks, _LANDMARKS)
+    tries, looks = _TRIES + round(1.5 * excess), _LOOKS + round(3 * excess)
+    for frame in landmarks if not logits.any() else ():  # Nothing else tells where to begin.
+        belief.learn(frame, ask(frame))
+    while True:
+        odds, doubt = prior + weights.verdict * belief.mean, _HOPE * abs(weights.verdict) * belief.deviation
+        moments, open_ = rule.moments(odds, belief.known), ~belief.known
+        if top is not None and len(moments) >= top and count > _CLIP_FRAMES:
+            break
+        inside = np.zeros(count, bool)
+        for moment in moments:
+            inside[moment.frames] = True
+        # Is there a further occurrence? With none so far, even a frame that might be one is worth a try.
+        level = rule.level(odds[belief.known].max(initial=-np.inf))
+        hope = np.where(open_ & ~inside, odds if moments else odds + doubt, -np.inf)
+        if tries > 0 and hope.max() > (max(level, least) if moments else -np.inf if best_guess else least):
+            frame = int(hope.argmax())
+            belief.learn(frame, verdict := ask(frame))
+            tries -= prior[frame] + weights.verdict * verdict < max(level, least)
+            continue
+        # When does it begin and end? Ask where that is least certain.
+        unsure = np.where(open_, doubt - np.abs(odds - level), -np.inf)
+        if excess < 1:
+            unsure[~np.isin(np.arange(count), landmarks)] = -np.inf
+        if not (moments and looks > 0 and unsure.max() > 0):
+            break
+        belief.learn(frame := int(unsure.argmax()), ask(frame))
+        looks -= 1
+    return Found(odds=odds, verdicts=belief.verdicts, moments=moments[:top])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """From each frame's log-odds to occurrences: the runs of frames that are nearly as good as the best."""
+
+    footage: Footage
+    weights: Weights
+    least: float = 0.0  # the log-odds that an occurrence needs
+    best_guess: bool = False
+    is_a_change: bool = False
+
+    def level(self, best: float) -> float:
+        """The log-odds from which a frame belongs to an occurrence, given the best frame's."""
+        return min(best - self.weights.drop, self.weights.sure + self.least if self.least > -math.inf else math.inf)
+
+    def moments(self, odds: Floats, known: np.ndarray) -> list[Moment]:
+        """Best first. Each has a frame whose verdict is `known`, and not only inferred."""
+        if not known.any():
+            return []
+        certain, moments = np.where(known, odds, -np.inf), []
+        level = self.level(float(certain.max()))
+        # A dip parts two occurrences only if it is deep.
+        bounds = np.flatnonzero(np.diff(odds >= level - self.weights.dip, prepend=False, append=False))
+        for first, stop in bounds.reshape(-1, 2).tolist():
+            peak = first + int(certain[first:stop].argmax())
+            if certain[peak] >= level:
+                high = first + np.flatnonzero(odds[first:stop] >= level)
+                moment = Moment(frames=range(int(high[0]), int(high[-1]) + 1), peak=peak, odds=float(odds[peak]))
+                moments.append(self._in_its_direction(moment, odds) if self.is_a_change else moment)
+        moments.sort(key=lambda moment: -moment.odds)
+        return [moment for moment in moments if moment.odds >= self.least] or moments[: self.best_guess]
+
+    def _in_its_direction(self, moment: Moment, odds: Floats) -> Moment:
+        """A change is no likelier than the rise that leads to it. Its state alone may be the opposite's beginning."""
+        risen = rise(odds, self.footage.times, moment.frames)
+        return replace(moment, odds=min(moment.odds, risen - self.weights.drop))

@@ -1,0 +1,1 @@
+"""`divid serve`: OpenAI's chat completions on videos, with continuous batching, and a page to try it on."""

@@ -1,0 +1,155 @@
+"""Speech to timed text, with Whisper through transformers."""
+
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from divid.hub.checkpoints import load_weights, model_type, quiet_transformers
+from divid.hub.errors import ModelError
+from divid.hub.identity import checkpoint_id
+from divid.hub.revisions import revision_of
+from divid.speech.transcript import Cue
+from divid.storage.files import StrPath
+
+DEFAULT_SPEECH_MODEL = "openai/whisper-base"
+RATE = 16_000
+
+_WINDOW, _CUT_WITHIN, _STEP = 30 * RATE, 6 * RATE, RATE // 10  # in samples
+_SILENT = 1e-3  # A root mean square of -60 dB.
+# Whisper's own probability that nobody speaks. Between the two, only a long text that it is sure of counts.
+_SPEECH, _NO_SPEECH = 0.15, 0.6
+_SURE, _FEWEST_DOUBTED_WORDS = -0.6, 6  # The first is a mean log-probability.
+_LONGEST_WORD_S, _PAUSE_S, _LONGEST_CUE_S = 0.8, 0.7, 6.0
+
+
+def windows(pieces: Iterable[np.ndarray]) -> Iterator[tuple[float, np.ndarray]]:
+    """Sound in the stretches that Whisper takes, each with its start. They begin with a sound and end at a lull."""
+    held, length, first = list[np.ndarray](), 0, 0
+    for piece in chain(pieces, [None]):
+        if piece is not None:
+            held.append(piece)
+            length += len(piece)
+        while length >= 2 * _WINDOW or (piece is None and length):
+            samples = np.concatenate(held)
+            steps = np.pad(samples, (0, -len(samples) % _STEP)).reshape(-1, _STEP)
+            levels = steps.std(1)
+            loud = np.flatnonzero(levels > _SILENT)
+            skipped = max(int(loud[0]) - 2, 0) if len(loud) else len(levels)
+            taken = skipped * _STEP
+            if not skipped:
+                stop, lull = _WINDOW // _STEP, (_WINDOW - _CUT_WITHIN) // _STEP
+                quiet = np.convolve(levels[lull - 1 : stop + 1], np.ones(3), "valid") if len(levels) > stop else None
+                taken = len(samples) if quiet is None else (lull + int(quiet.argmin())) * _STEP + _STEP // 2
+                yield first / RATE, samples[:taken]
+            held, length, first = [samples[taken:]], max(length - taken, 0), first + taken
+
+
+class Whisper:
+    """Nothing is fetched or loaded until there is a sound to hear."""
+
+    def __init__(self, name: StrPath | None, device: torch.device) -> None:
+        self.name, self._device = os.fspath(DEFAULT_SPEECH_MODEL if name is None else name), device
+        self._lock = threading.Lock()
+
+    @property
+    def identity(self) -> list[object]:
+        """All that decides its words. A hub id is not looked up, so a cached transcript needs no network."""
+        model = checkpoint_id(self.name) if Path(self.name).is_dir() else [self.name, revision_of(self.name)]
+        return [model, self._device.type]
+
+    @torch.inference_mode()
+    def transcribe(self, start: float, samples: np.ndarray) -> list[Cue]:
+        """One of `windows`. Whisper makes words up for noise and music, so what it doubts is dropped."""
+        with self._lock:
+            model, extractor, tokenizer = self._parts
+            inputs = extractor(samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
+            encoded = model.model.encoder(inputs.input_features.to(self._device, model.dtype))
+            config = model.generation_config
+            opening = torch.tensor([[config.decoder_start_token_id]], device=self._device)
+            chances = model(encoder_outputs=encoded, decoder_input_ids=opening).logits[0, 0].float().softmax(0)
+            if (silence := chances[config.no_timestamps_token_id - 1]) > _NO_SPEECH:  # That is <|nospeech|>.
+                return []
+            languages = getattr(config, "lang_to_id", None) if getattr(config, "is_multilingual", False) else None
+            options = {"language": max(languages, key=lambda name: chances[languages[name]])} if languages else {}
+            with quiet_transformers():
+                output = model.generate(
+                    encoder_outputs=encoded,
+                    attention_mask=inputs.attention_mask,
+                    return_token_timestamps=True,
+                    return_dict_in_generate=True,
+                    output_scores=True,
+                    stopping_criteria=transformers.StoppingCriteriaList([_is_stuck]),
+                    **options,
+                )
+            words = list(_words(tokenizer, output["sequences"][0].tolist(), output["token_timestamps"][0].tolist()))
+        sureness = torch.cat(output["scores"]).float().log_softmax(1).amax(1).mean()
+        if silence > _SPEECH and (sureness < _SURE or len({word for word, _ in words}) < _FEWEST_DOUBTED_WORDS):
+            return []
+        return [Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(words)]
+
+    @cached_property
+    def _parts(self) -> tuple[Any, Any, Any]:
+        try:
+            kind = model_type(self.name)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(str(error).replace("model (--model", "speech model (--speech-model")) from None
+        if kind != "whisper":
+            raise ModelError(f"{self.name}: a {kind!r} model cannot transcribe; give a Whisper")
+        dtype, revision = torch.float16 if self._device.type == "cuda" else torch.float32, revision_of(self.name)
+        with torch.inference_mode(False):
+            model = (
+                load_weights(transformers.WhisperForConditionalGeneration, self.name, dtype=dtype)[0]
+                .to(self._device)
+                .eval()
+            )
+        with quiet_transformers():
+            extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.name, revision=revision)
+            return model, extractor, transformers.AutoTokenizer.from_pretrained(self.name, revision=revision)
+
+
+def _is_stuck(input_ids: Tensor, scores: object, **others: object) -> Tensor:
+    """Whisper may repeat a syllable until its context is full."""
+    return torch.tensor([input_ids.shape[1] > 28 and len(input_ids[0, -24:].unique()) <= 3], device=input_ids.device)
+
+
+def _words(tokenizer: Any, tokens: list[int], ends: list[float]) -> Iterator[tuple[str, float]]:
+    """Each piece of text with the time at which it ends. Punctuation joins the word before, as its time means nothing."""
+    word, end, held = "", 0.0, list[int]()
+    for token, time in zip(tokens, ends, strict=True):
+        if token >= tokenizer.eos_token_id:  # All special tokens come from there on.
+            continue
+        held.append(token)
+        if (piece := tokenizer.decode(held, clean_up_tokenization_spaces=False)).endswith("\ufffd") and len(held) < 4:
+            continue  # A letter may take several tokens.
+        held = []
+        if (spoken := any(map(str.isalnum, piece))) and word and (piece[0] == " " or not word[-1].isalnum()):
+            yield word, end
+            word = ""
+        word, end = word + piece, time if spoken else end
+    if any(map(str.isalnum, word)):
+        yield word, end
+
+
+def _cues(words: list[tuple[str, float]]) -> list[Cue]:
+    """A cue ends with its sentence, at a pause, or when it has grown long."""
+    cues = list[Cue]()
+    for word, end in words:
+        last, start = cues[-1] if cues else Cue(0, 0, "."), end - _LONGEST_WORD_S
+        ended = (
+            re.search(r"[.?!\u3002]$", last.text) or start - last.end > _PAUSE_S or end - last.start > _LONGEST_CUE_S
+        )
+        if not cues or (ended and (word[0] == " " or not word[0].isascii())):
+            cues.append(Cue(max(start, last.end), max(end, last.end + 0.1), word))
+        else:
+            cues[-1] = Cue(last.start, max(end, last.end), last.text + word)
+    return cues
