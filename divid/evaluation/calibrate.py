@@ -56,7 +56,7 @@ def calibrate(
     device: str | None,
     settings: dict[str, str],
 ) -> list[Row]:
-    """Write the calibration, and return its figures on clips that it was not fitted to. The arguments are the command's."""
+    """Write the calibration, and return its figures on held-out clips. The arguments are the command's."""
     check_file_place(out)
     check_not_an_input(out, files)
     samples = [sample for file in files for sample in read_samples(file, labelled=False)]
@@ -65,7 +65,7 @@ def calibrate(
     groups, present = group_by_video(samples), sum(bool(sample.spans) for sample in samples)
     if min(present, len(samples) - present) < _FEWEST_QUERIES or len(groups) < 3:
         raise ValueError(
-            f"{files[0]}: calibrating needs 3 videos, {_FEWEST_QUERIES} queries with spans and {_FEWEST_QUERIES} without; "
+            f"{files[0]}: calibrating needs 3 videos, {_FEWEST_QUERIES} queries with spans and as many without; "
             f"these have {len(groups)}, {present} and {len(samples) - present}"
         )
     groups = find_videos(groups, None, skip_missing=False)

@@ -1,4 +1,4 @@
-"""Answering many videos' questions in any number of processes, and resuming. `divid eval` and `divid batch` share it."""
+"""Answering many videos' questions in any number of processes, and resuming, for `divid eval` and `divid batch`."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence

@@ -172,7 +172,7 @@ class VideoModel(Loaded):
         return Finders(self, encoder, calibration, self._matchers)
 
     def _room(self, frames: Clip | FrameStream, system: str | None) -> int:
-        """How many tokens may follow these frames. Too many frames are refused, unless the method chooses among them."""
+        """How many tokens may follow these frames. Too many are refused, unless the method chooses among them."""
         if self.model.method.chooses_frames:
             return length_limit(self.model.config.text_config)[0] // 2
         return check_fits(self.model, self.processor, frames, system)

@@ -139,7 +139,7 @@ class Video:
         return self.ground_many([query], best_guess=best_guess, **generation)[0]
 
     def ground_many(self, queries: Sequence[str], *, best_guess: bool = False, **generation: Any) -> list[Answer]:
-        """`ground` for each query. A model that writes timestamps is asked for them, and frame scores serve otherwise."""
+        """`ground` for each query: from the model's text if it writes timestamps, and else from frame scores."""
         queries, prompts = checked(queries, "query"), self._owner.processor.prompts
         check_options(generation)
         heard = {query: [cue for cue, _ in find_phrase(self.transcript, query)] for query in queries}

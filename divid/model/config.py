@@ -28,7 +28,7 @@ class DividConfig(PreTrainedConfig):
         keyframe_grid: The side of a keyframe's grid of tokens.
         contextual_keyframes: Whether a keyframe's K and V come from its own pass through the LLM, and not a projector.
         joint_keyframes: Whether the shortlist makes that pass together, as the source model's prompt for those frames.
-        filler_frames: How many other frames join it in that pass, each as a copy of the keyframe that it is most like.
+        filler_frames: How many other frames join it in that pass, each as a copy of a keyframe beside it.
         distilled: Whether the model has what `divid distill` trains beside the routers: a correction of the coarse
             tokens, and a learned vote. Conversion sets it where Divid ships trained weights for the source.
         shortlist: How many frames a question may see in full, at least k; the rest are seen coarsely. 0 is every frame.

@@ -6,7 +6,7 @@ unrotated K and V are kept. Joint keyframes make it together, as the source mode
 Otherwise each goes alone, after the lead and its timestamp.
 
 A source model answers differently on few frames than on many, even where they show the same. So filler frames may stand
-between joint keyframes, each a copy of the keyframe that its coarse frame is most like. They cost the tower nothing.
+between joint keyframes, each a copy of the neighbour that its coarse frame is more like. They cost the tower nothing.
 """
 
 from dataclasses import replace

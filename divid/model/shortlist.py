@@ -5,6 +5,7 @@ question about the whole video adds little to any one frame, and its shortlist s
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -102,9 +103,15 @@ def spaced_shortlist(singled_out: Sequence[int], same_as: Sequence[int], count: 
 
 
 def with_fillers(shortlist: Sequence[int], unlike: Floats, count: int) -> dict[int, int]:
-    """The shortlist and `count` frames in its widest gaps, in time order, each with the keyframe that it shows."""
-    shown = spaced_shortlist(shortlist, range(len(unlike)), len(shortlist) + count)
-    return {at: at if at in shortlist else shortlist[int(unlike[at, shortlist].argmin())] for at in shown}
+    """The shortlist and `count` frames in its widest gaps, in time order, each with the keyframe that it shows.
+
+    That is the more alike of the two around it, so that nothing appears out of its order.
+    """
+    shown = {}
+    for frame in spaced_shortlist(shortlist, range(len(unlike)), len(shortlist) + count):
+        around = shortlist[max(bisect_left(shortlist, frame) - 1, 0) : bisect_left(shortlist, frame) + 1]
+        shown[frame] = frame if frame in shortlist else around[int(unlike[frame, around].argmin())]
+    return shown
 
 
 def _distinct(frames: Sequence[int], same_as: Sequence[int]) -> list[int]:

@@ -19,7 +19,8 @@ from divid.video.types import Seconds
 _CLIP_FRAMES = 32  # Weights are fitted on clips of so many frames.
 _FLUKES = 0.5  # Each e-fold of frames beyond a clip's costs this much of the log-odds: the best of more is often wrong.
 _LANDMARKS = 10  # So many frames that differ most are preferred, so that queries share their work in the vision tower.
-_TRIES, _LOOKS = 3, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
+_TRIES, _LOOKS = 4, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
+_LEAD_S = 0.75
 _NEVER = -20.0
 _HOPE = 1.5  # Standard deviations. A frame is worth asking if so large a surprise would change the result.
 
@@ -175,6 +176,8 @@ class Rule:
         return [moment for moment in moments if moment.odds >= self.least] or moments[: self.best_guess]
 
     def _in_its_direction(self, moment: Moment, odds: Floats) -> Moment:
-        """A change is no likelier than the rise that leads to it. Its state alone may be the opposite's beginning."""
-        risen = rise(odds, self.footage.times, moment.frames)
-        return replace(moment, odds=min(moment.odds, risen - self.weights.drop))
+        """A change is no likelier than the rise that leads to it, and begins a little before its result shows."""
+        times = self.footage.times
+        first = int(np.searchsorted(times, self.footage.edges[moment.frames.start] - _LEAD_S))
+        most = rise(odds, times, moment.frames) - self.weights.drop
+        return replace(moment, frames=range(first, moment.frames.stop), odds=min(moment.odds, most))

@@ -29,6 +29,7 @@ Window = tuple[float, float]
 
 EVERY_S = 2.0
 _FEWEST_FRAMES = 16  # A short video is sampled more densely.
+_BETWEEN = -1  # The number of a further part with the frames between those, for a video that has under twice as many.
 _FRAMES_A_PART = 64  # A kill loses at most these.
 _VERSION = 1
 _HEADER = "divid_index"
@@ -80,7 +81,7 @@ class Index:
     def embeddings(
         self, advance: Callable[[float], object] = lambda share: None, window: Window | None = None
     ) -> tuple[Seconds, NDArray[np.float16]]:
-        """The edges of equal steps of time, and the embedding of the frame in the middle of each.
+        """The edges of the steps of time, and the embedding of the frame in the middle of each.
 
         What the index lacks is made now, and `advance` is told each part's share.
         """
@@ -100,6 +101,10 @@ class Index:
             advance(len(part.rows) / self._count(part.extent) if wanted is None else 1 / len(wanted))
         rows, skipped = np.concatenate(parts), 0 if wanted is None else wanted.start * _FRAMES_A_PART
         edges = np.linspace(*part.extent, self._count(part.extent) + 1)[skipped:][: len(rows) + 1]
+        if (count := self._count(part.extent)) < 2 * _FEWEST_FRAMES:
+            moments = np.linspace(*part.extent, 2 * count + 1)[1:-1]
+            rows = np.insert(rows, range(1, count), self._between(moments[1::2], part).rows, axis=0)
+            edges = np.r_[edges[0], (moments[:-1] + moments[1:]) / 2, edges[-1]]
         if window is None:
             return edges, rows
         first = int(np.clip(np.searchsorted(edges, window[0], "right") - 1, 0, len(rows) - 1))
@@ -115,6 +120,12 @@ class Index:
         """Look at other moments than the index's own."""
         frames = self.frames_at(moments, self.matcher.size).frames
         return self.matcher.logits(text[None], self.matcher.embed_frames(frames))[0]
+
+    def _between(self, moments: Seconds, first: _Part) -> _Part:
+        if (part := self._stored(_BETWEEN)) is None:
+            rows = self.matcher.embed_frames(self.frames_at(moments, self.matcher.size).frames)
+            self._store(_BETWEEN, part := _Part(rows, first.extent, []))
+        return part
 
     def _parts(self, wanted: range | None) -> Iterator[_Part]:
         """These parts, or all, in turn. While one is encoded, a thread decodes the next."""

@@ -62,7 +62,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
 
-    def redirect_request(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, *arguments: Any) -> Any:
         _check_host(arguments[-1], self._settings)
         return super().redirect_request(*arguments)
 

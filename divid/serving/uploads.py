@@ -31,7 +31,7 @@ class Uploads:
 
     def add(self, content: BinaryIO, filename: str, purpose: str) -> dict[str, Any]:
         content.seek(0)
-        name, size = f"file-{hashlib.file_digest(content, 'sha256').hexdigest()[:32]}", content.tell()  # type: ignore[arg-type]
+        name, size = f"file-{hashlib.file_digest(content, 'sha256').hexdigest()[:32]}", content.tell()  # type: ignore[call-overload]
         now = int(time.time())
         about = {"id": name, "object": "file", "bytes": size, "filename": filename[:255], "purpose": purpose[:64]}
         about |= {"created_at": now, "expires_at": now + UPLOAD_DAYS * 86400, "status": "processed"}

@@ -70,7 +70,7 @@ def find_phrase(transcript: Sequence[Cue], query: str) -> list[tuple[Cue, float]
 
 
 def passages_for(transcript: Transcript, question: str, fits: Callable[[Sequence[Cue]], bool]) -> Transcript:
-    """As much of the transcript as `fits`: the passages that share rare words with the question, then an even spread."""
+    """As much as `fits`: the passages that share rare words with the question, and then an even spread."""
     words = [{word[:5] for word, _, _ in _words(cue.text)} for cue in transcript]  # A crude stem.
     counts = Counter(word for own in words for word in own)
     asked = {word[:5] for word, _, _ in _words(question) if word not in _SMALL_WORDS.split()}

@@ -123,7 +123,7 @@ def _is_stuck(input_ids: Tensor, scores: object, **others: object) -> Tensor:
 
 
 def _words(tokenizer: Any, tokens: list[int], ends: list[float]) -> Iterator[tuple[str, float]]:
-    """Each piece of text with the time at which it ends. Punctuation joins the word before, as its time means nothing."""
+    """Each word with the time at which it ends. Punctuation joins the word before, as its time means nothing."""
     word, end, held = "", 0.0, list[int]()
     for token, time in zip(tokens, ends, strict=True):
         if token >= tokenizer.eos_token_id:  # All special tokens come from there on.

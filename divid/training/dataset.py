@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
+from divid.data.prompts import Prompts
 from divid.data.samples import Sample
 from divid.data.tasks import to_messages
 from divid.data.text_files import OnError, stop
@@ -101,8 +102,7 @@ class VideoDataset(Dataset[Item]):
         if problems := sample.span_problems(None if frames is None else frames.duration):
             raise ValueError("; ".join(problems))
         messages = to_messages(sample, self._processor.prompts)
-        said = () if sample.subtitles is None else read_subtitles(sample.subtitles)
-        speech = self._processor.prompts.write_transcript(within(said, sample.start or 0, sample.end or math.inf))
+        speech = speech_of(sample, self._processor.prompts)
         tokens = self._processor.builder.conversation(messages, None if frames is None else frames.times, speech=speech)
         if not all(learnt := [message.loss for message in sample.messages if message.role == "assistant"]):
             turns = accumulate(voter and not before for before, voter in pairwise([False, *tokens.voters]))
@@ -144,6 +144,12 @@ class RecipeDataset(VideoDataset):
 
     def _frames(self, sample: Sample) -> Frames:
         return super()._frames(sample) if self.cache is None else self.cache.read(sample, self._processor)
+
+
+def speech_of(sample: Sample, prompts: Prompts) -> str:
+    """The text that follows the sample's frames, if it has subtitles."""
+    said = () if sample.subtitles is None else read_subtitles(sample.subtitles)
+    return prompts.write_transcript(within(said, sample.start or 0, sample.end or math.inf))
 
 
 def collate(items: Sequence[Item]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def has_sound(file: LocalFile) -> bool:
 def sound(
     file: LocalFile, rate: int, notes: list[str], start: float, end: float, layout: str = "mono"
 ) -> Iterator[Samples]:
-    """The sound from `start` to `end`, as pieces of [channels, samples]. Gaps are silent, and damage is added to `notes`."""
+    """The sound from `start` to `end`, in pieces. Gaps are silent, and damage is added to `notes`."""
     with open_container(file) as container:
         stream, position = _only(container, list(container.streams.audio)), round(start * rate)
         if stream.codec_context is None:

@@ -152,9 +152,8 @@ def together(model, frames, coarse, video, rows_of_frame, lead, shortlist):
     starts = [lead, *(rows_of_frame[:, -1] + 1)]
     parts = [(video[:lead], None)]
     for frame in spaced(list(shortlist), len(frames), len(shortlist) + model.config.filler_frames):
-        shown = min(
-            shortlist, key=lambda other: (other != frame, float((coarse[other] - coarse[frame]).square().sum()))
-        )
+        around = [t for t in shortlist if t <= frame][-1:] + [t for t in shortlist if t > frame][:1]
+        shown = min(around, key=lambda other: (other != frame, float((coarse[other] - coarse[frame]).square().sum())))
         stamp = video[starts[frame] : rows_of_frame[frame, 0]]
         parts += [(stamp, None), (frames[shown], frame if frame == shown else None)]
     parts.append((video[starts[-1] :], None))

@@ -9,6 +9,7 @@ from divid.data.samples import Sample, is_learnt, read_samples
 from divid.data.tasks import to_messages
 from divid.extras import require
 from divid.storage.files import StrPath
+from divid.training.dataset import speech_of
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -44,7 +45,10 @@ def to_dataset(samples: StrPath | Iterable[Sample], prompts: Prompts) -> "Datase
 
 def row_of(sample: Sample, prompts: Prompts) -> dict[str, Any]:
     """One row of `to_dataset`."""
-    chat: Chat = [{**message, "content": _parts(message["content"])} for message in to_messages(sample, prompts)]
+    messages = to_messages(sample, prompts)
+    first = next(message for message in messages if message["role"] == "user")
+    first["content"] = speech_of(sample, prompts) + first["content"]
+    chat: Chat = [{**message, "content": _parts(message["content"])} for message in messages]
     if sample.source is not None:
         window = {key: value for key in ("start", "end") if (value := getattr(sample, key)) is not None}
         _question(chat)["content"].insert(0, {"type": "video", "path": sample.source, **window})
