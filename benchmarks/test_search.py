@@ -10,9 +10,10 @@ import sys
 import pytest
 import torch
 
+from divid.searching.calibration import Calibrations
 from divid.searching.encoder import Matcher
 from divid.searching.index import Index
-from divid.searching.passages import passages
+from divid.searching.searcher import Searcher
 from divid.timing import model_clock
 from tests.video.clips import encode, steady
 from tests.video.test_memory import repeat
@@ -36,9 +37,8 @@ def test_ten_hours_need_the_memory_of_one_and_a_further_query_under_a_second(
         peak_kib = int(subprocess.check_output([sys.executable, "-c", PEAK_KIB, video]))
 
         def shortlist(video=video, hours=hours):
-            (profile,) = Index(matcher, video).profiles(matcher.embed_texts(["someone opens a door"]))
-            assert len(profile.logits) == 1800 * hours
-            return next(passages(profile))
+            (result,) = Searcher(matcher, None, Calibrations()).find(Index(matcher, video), ["someone opens a door"])
+            assert len(result.found.odds) == 1800 * hours
 
         seconds = race({"shortlist": shortlist}, model_clock(torch.device("cpu")))["shortlist"]
         rows.append({"hours": hours, "indexing's peak (MB)": peak_kib * 1.024e-3, "a further shortlist (s)": seconds})

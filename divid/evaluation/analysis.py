@@ -102,7 +102,7 @@ def keyframes_in_spans(cases: Iterable[Case]) -> dict[str, Any] | None:
     """Each layer's percentage of keyframes inside a true span, beside what a random and a perfect choice would get."""
     by_layer, chance, best = [], [], []
     for sample, result, video, _ in cases:
-        if wants_spans(sample) and result.keyframes:
+        if wants_spans(sample) and any(result.keyframes):
             times = np.array(video.times)
             inside = np.any([(start <= times) & (times <= end) for start, end in sample.spans], axis=0)
             by_layer.append(inside[np.array(result.keyframes)].mean(axis=1))
@@ -158,5 +158,5 @@ def _draw_failure(case: Case, true_text: str, path: Path) -> None:
         shown["question"] = result.question[max(result.question.rfind(sample.question), 0) :]
     if not wants_spans(sample):
         shown["spans"] = []
-    answer = Answer(**result.model_dump(exclude={"id"}) | shown)
+    answer = Answer(**result.model_dump(exclude={"id", "problem"}) | shown)
     draw_evidence([read_at(sample.source, times, size=_THUMBNAIL).frames], case.window, [answer], path, [sample.spans])

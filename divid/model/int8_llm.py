@@ -36,7 +36,7 @@ class Int8Llm:
         whole = nn.ModuleList([layers, self._head])
         attends_natively = resolve(None, torch.device("cpu"), torch.float32, layers[0].head_dim)[0] == "cpu"
         with self._lock:
-            modules = list(whole.modules())
+            _, *modules = whole.modules()  # The first is new each time.
             places = [id(weight) for module in modules for weight in module._parameters.values()]
             if (state := (weights_sample(whole), modules, places, attends_natively)) == self.state:
                 return

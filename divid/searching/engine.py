@@ -122,13 +122,13 @@ def find(
         moments, open_ = rule.moments(odds, belief.known), ~belief.known
         if top is not None and len(moments) >= top and count > _CLIP_FRAMES:
             break
-        inside = np.zeros(count, bool)
-        for moment in moments:
+        inside, sure = np.zeros(count, bool), [moment for moment in moments if moment.odds >= least]
+        for moment in sure:
             inside[moment.frames] = True
         # Is there a further occurrence? With none so far, even a frame that might be one is worth a try.
         level = rule.level(odds[belief.known].max(initial=-np.inf))
-        hope = np.where(open_ & ~inside, odds if moments else odds + doubt, -np.inf)
-        if tries > 0 and hope.max() > (max(level, least) if moments else -np.inf if best_guess else least):
+        hope = np.where(open_ & ~inside, odds if sure else odds + doubt, -np.inf)
+        if tries > 0 and hope.max() > (max(level, least) if sure else level if best_guess else least):
             frame = int(hope.argmax())
             belief.learn(frame, verdict := ask(frame))
             tries -= prior[frame] + weights.verdict * verdict < max(level, least)

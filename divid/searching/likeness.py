@@ -7,6 +7,7 @@ Floats = NDArray[np.float32]
 
 # Variances of a verdict: of a level that all of a video's frames share, of what a frame's look adds, and of the rest.
 _LEVEL, _LOOK, _NOISE = 2.5, 2.0, 0.03
+_MISLEADING = 0.5  # The standard deviation of how far the expected differences between frames come true.
 
 
 class Belief:
@@ -19,7 +20,9 @@ class Belief:
 
     def __init__(self, looks: Floats, expected: Floats) -> None:
         self._looks, self._factors = looks, list[Floats]()
-        self._inferred, self._variance = expected.astype(np.float32), np.full(len(looks), _LEVEL + _LOOK, np.float32)
+        self._inferred = expected.astype(np.float32)
+        self._slope = _MISLEADING * (self._inferred - np.median(self._inferred))
+        self._variance = _LEVEL + _LOOK + self._slope**2
         self._exact = np.zeros(len(looks), np.float32)
         self.verdicts: dict[int, float] = {}
         self.known = np.zeros(len(looks), bool)
@@ -35,7 +38,8 @@ class Belief:
     def learn(self, frame: int, verdict: float) -> None:
         """One more step of a Cholesky factorisation, so its cost is linear in the number of frames."""
         distances = _distances(self._looks, frame)
-        shared = _LEVEL + _LOOK * np.exp(-distances) - sum(factor * factor[frame] for factor in self._factors)
+        shared = _LEVEL + _LOOK * np.exp(-distances) + self._slope * self._slope[frame]
+        shared -= sum(factor * factor[frame] for factor in self._factors)
         deviation = np.sqrt(max(shared[frame], 0) + _NOISE)
         self._factors.append(factor := (shared / deviation).astype(np.float32))
         self._inferred += factor * (verdict - self._inferred[frame]) / deviation

@@ -16,7 +16,7 @@ _PASSAGE_CUES = 2  # A matching cue comes with so many on each side.
 _SMALL_WORDS = "a an the and or but of to in on at for is are was were am be it that this so just um uh s m re ll ve d"
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\d+(?:,\d{3})*|[\p{L}\p{M}]+")
 _SAYING = re.compile(
-    r"(?:when )?(?:some(?:one|body)|s?he|they|(?:an?|the) (?:man|woman|person|boy|girl|child|speaker|narrator|voice))"
+    r"(?:when (?:does |did )?)?(?:some(?:one|body)|s?he|they|(?:an?|the) (?:man|woman|person|boy|girl|child|speaker|narrator|voice))"
     r" (?:says?|said|shouts?|mentions?)\b[\s:,]*(?:that |the (?:words?|phrase) )?(.+)",
     re.IGNORECASE | re.DOTALL,
 )

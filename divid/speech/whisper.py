@@ -29,7 +29,8 @@ _SILENT = 1e-3  # A root mean square of -60 dB.
 # Whisper's own probability that nobody speaks. Between the two, only a long text that it is sure of counts.
 _SPEECH, _NO_SPEECH = 0.15, 0.6
 _SURE, _FEWEST_DOUBTED_WORDS = -0.6, 6  # The first is a mean log-probability.
-_LONGEST_WORD_S, _PAUSE_S, _LONGEST_CUE_S = 0.8, 0.7, 6.0
+_LONGEST_WORD_S, _PAUSE_S, _STRAY_S, _LONGEST_CUE_S = 0.8, 0.7, 2.0, 6.0
+_SENTENCE_END = r"[.?!\u3002]$"
 
 
 def windows(pieces: Iterable[np.ndarray]) -> Iterator[tuple[float, np.ndarray]]:
@@ -95,7 +96,7 @@ class Whisper:
         sureness = torch.cat(output["scores"]).float().log_softmax(1).amax(1).mean()
         if silence > _SPEECH and (sureness < _SURE or len({word for word, _ in words}) < _FEWEST_DOUBTED_WORDS):
             return []
-        return [Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(words)]
+        return [Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(_without_strays(words))]
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, Any]:
@@ -140,13 +141,25 @@ def _words(tokenizer: Any, tokens: list[int], ends: list[float]) -> Iterator[tup
         yield word, end
 
 
+def _without_strays(words: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """Next to a long pause, a sentence's first or last word is often placed on the far side. This brings it back."""
+    ends = [end for _, end in words]
+    closes = [True, *(re.search(_SENTENCE_END, word) is not None for word, _ in words[:-1]), True]  # before each word
+    for at in (at for at in range(1, len(words)) if not closes[at] and ends[at] - ends[at - 1] > _STRAY_S):
+        if closes[at - 1]:
+            ends[at - 1] = ends[at] - _LONGEST_WORD_S / 2
+        elif closes[at + 1]:
+            ends[at] = ends[at - 1] + _LONGEST_WORD_S / 2
+    return [(word, end) for (word, _), end in zip(words, ends, strict=True)]
+
+
 def _cues(words: list[tuple[str, float]]) -> list[Cue]:
     """A cue ends with its sentence, at a pause, or when it has grown long."""
     cues = list[Cue]()
     for word, end in words:
         last, start = cues[-1] if cues else Cue(0, 0, "."), end - _LONGEST_WORD_S
         ended = (
-            re.search(r"[.?!\u3002]$", last.text) or start - last.end > _PAUSE_S or end - last.start > _LONGEST_CUE_S
+            re.search(_SENTENCE_END, last.text) or start - last.end > _PAUSE_S or end - last.start > _LONGEST_CUE_S
         )
         if not cues or (ended and (word[0] == " " or not word[0].isascii())):
             cues.append(Cue(max(start, last.end), max(end, last.end + 0.1), word))

@@ -88,6 +88,14 @@ def test_it_is_asked_with_and_without_subtitles_and_a_run_keeps_its_setting(rele
     for name in ("-a", "b", "c"):
         stand_in(release / f"data/{name}.mp4")
 
+    seen, open_clip = [], model.open_clip
+
+    def noted(*arguments, **options):
+        seen.append(model.processor.tokenizer.decode((video := open_clip(*arguments, **options))._encoded.tokens))
+        return video
+
+    model.open_clip = noted
+
     def asked(out, **options):
         report = evaluate(benchmark, release / out, model, videos=release, frames=2, limit=2, plots=False, **options)
         assert report.metrics == {"Acc": 50, "StrictAcc": 50}
@@ -102,8 +110,12 @@ def test_it_is_asked_with_and_without_subtitles_and_a_run_keeps_its_setting(rele
     assert asked("without") == ("test, first 2 videos", [PROMPT, PROMPT])
     assert asked("with", subtitles=subtitles) == (
         "test, first 2 videos, with subtitles",
-        [f"This video's subtitles are listed below:\nIt is warm.\n{PROMPT}", PROMPT],
+        [PROMPT, PROMPT],
     )
+    assert [text.partition("\nThis video's")[2] for text in seen[-2:]] == [
+        " subtitles are listed below:\nIt is warm.\n",
+        "",
+    ]
     with pytest.raises(ValueError, match=r"made with official_prompts\.subtitles = True"):
         asked("with")
     with pytest.raises(ValueError, match="made with official_prompts"):

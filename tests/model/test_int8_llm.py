@@ -14,6 +14,7 @@ from divid.inference import VideoModel
 from divid.model import loading
 from divid.model.generation.decode import decode
 from divid.video.write import write_video
+from divid.model.fused_modules import INT8_WEIGHTS
 from tests import tiny
 from tests.model.test_shared_steps import STEPS, prefilled
 
@@ -109,3 +110,11 @@ def test_the_answer_comes_before_the_cache_is_written(tmp_path):
         assert not videos.exists()
     loaded.model.tower.register_forward_hook(lambda *_: pytest.fail("the tower ran again"))
     assert loaded.open(tmp_path / "clip.mp4", cache=True).ask("Who?", max_new_tokens=4) == first
+
+
+def test_the_copies_are_made_once_for_as_long_as_the_weights_stay(tmp_path):
+    owner = divid.load(tiny.save(tmp_path / "model", **tiny.JOINT), device="cpu")
+    video = owner.open(tiny.clip())
+    made = INT8_WEIGHTS[owner.model.lm_head]
+    video.ask("Who?", max_new_tokens=2)
+    assert INT8_WEIGHTS[owner.model.lm_head] is made

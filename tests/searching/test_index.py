@@ -10,8 +10,7 @@ import torch
 from safetensors import safe_open
 
 from divid.searching.encoder import Matcher
-from divid.searching.index import Index, Profile
-from divid.searching.passages import passages, sharpened
+from divid.searching.index import Index
 from divid.storage.disk_cache import cache_home
 from tests import tiny
 from tests.searching import colours
@@ -25,7 +24,7 @@ def advance(share):
     done.append(share)
     if len(done) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-Index(matcher, sys.argv[2]).profiles(matcher.embed_texts(["red"]), advance)
+Index(matcher, sys.argv[2]).embeddings(advance)
 """
 
 
@@ -40,12 +39,7 @@ def matcher(encoder):
 
 def red(matcher, video, **options):
     matcher.seen.clear()
-    return Index(matcher, video, **options).profiles(matcher.embed_texts(["red"]))[0]
-
-
-def spans(logits, floor=-6):
-    profile = Profile(np.array(logits, np.float32), 0, 2 * len(logits))
-    return [(passage.start, passage.end) for passage in passages(profile, floor)]
+    return matcher.logits(matcher.embed_texts(["red"]), Index(matcher, video, **options).embeddings()[1])[0]
 
 
 @torch.no_grad()
@@ -65,8 +59,7 @@ def test_the_end_of_a_long_text_counts_and_special_tokens_are_text(matcher):
 
 
 def test_unchanged_frames_are_encoded_once_a_part(matcher, long):
-    profile = red(matcher, long)
-    assert (len(profile.logits), profile.step) == (200, 2)
+    assert len(red(matcher, long)) == 200
     assert sum(matcher.seen) <= 4 + 2 * 4
 
 
@@ -74,7 +67,7 @@ def test_it_is_built_once_even_under_another_name_and_a_whole_index_does_not_ope
     first = red(matcher, long)
     again = Index(matcher, shutil.copy(long, tmp_path / "copy.mp4"))
     matcher.seen.clear()
-    np.testing.assert_array_equal(again.profiles(matcher.embed_texts(["red"]))[0].logits, first.logits)
+    np.testing.assert_array_equal(matcher.logits(matcher.embed_texts(["red"]), again.embeddings()[1])[0], first)
     assert not matcher.seen
     assert "reel" not in vars(again)
 
@@ -85,17 +78,17 @@ def test_a_changed_file_is_noticed_though_it_keeps_its_size_and_date(matcher, tm
     size = max(video.stat().st_size, other.stat().st_size)
     video.write_bytes(video.read_bytes().ljust(size, b"\0"))
     before = video.stat()
-    assert red(matcher, video).logits.min() > 0
+    assert red(matcher, video).min() > 0
     video.write_bytes(other.read_bytes().ljust(size, b"\0"))
     os.utime(video, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert red(matcher, video).logits.max() < -8
+    assert red(matcher, video).max() < -8
 
 
 def test_a_killed_index_resumes_to_the_same_logits(matcher, encoder, long):
     killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_TWO_PARTS, encoder, long], check=False)
     assert killed.returncode == -signal.SIGKILL
     resumed, encoded = red(matcher, long), len(matcher.seen)
-    np.testing.assert_array_equal(resumed.logits, red(matcher, long, cache=False).logits)
+    np.testing.assert_array_equal(resumed, red(matcher, long, cache=False))
     assert (encoded, len(matcher.seen)) == (2, 4)
 
 
@@ -106,7 +99,7 @@ def test_a_part_carries_its_version_and_a_damaged_one_is_made_again(matcher, lon
         assert '"version": 1' in file.metadata()["divid_index"]
     part.write_bytes(part.read_bytes()[:-9])
     with pytest.warns(UserWarning, match="damaged"):
-        np.testing.assert_array_equal(red(matcher, long).logits, whole.logits)
+        np.testing.assert_array_equal(red(matcher, long), whole)
     assert len(matcher.seen) == 1
 
 
@@ -130,47 +123,15 @@ def test_a_model_of_another_kind_is_refused(model):
         Matcher(model, torch.device("cpu"))
 
 
-def test_passages_come_best_first_and_a_shoulder_or_a_flicker_is_no_second_one():
-    assert spans([-14, -1, -14, -14, -14, 2, 1, -14]) == [(10, 14), (2, 4)]
-    assert spans([-14, -14, 2, -14, 1, -14, -14]) == [(4, 10)]
-    assert spans([-9, -9, 8, 8, -4, -5, -4, -5, -9, -9]) == [(4, 8)]
-    assert spans([-14, -7, -14]) == []
-
-
-def test_a_short_video_with_denser_frames_is_parted_no_more_than_a_long_one():
-    for dip, expected in ((4, [(0, 4)]), (5, [(0, 1), (3.5, 4.5)])):
-        logits = np.array([2, 1, *[-9] * dip, 1, 1, *[-9] * (12 - dip)], np.float32)
-        assert [(each.start, each.end) for each in passages(Profile(logits, 0, 8), -6)] == expected
-
-
-def test_a_thing_that_is_always_there_is_one_passage():
-    assert spans(np.random.default_rng(0).uniform(-2, 3, 300)) == [(0, 600)]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_a_faint_thing_that_stays_ten_minutes_is_one_passage(seed):
-    logits = np.random.default_rng(seed).normal([-13] * 100 + [-4] * 300 + [-13] * 100, 0.5)
-    assert spans(logits) == [(200, 800)]
-
-
 def test_a_window_makes_only_its_own_parts(matcher, long):
-    (window,) = Index(matcher, long).profiles(matcher.embed_texts(["red"]), window=(201, 300))
-    assert (window.start, window.end, len(matcher.seen)) == (200, 300, 2)
-    np.testing.assert_array_equal(window.logits, red(matcher, long).logits[100:150])
+    edges, rows = Index(matcher, long).embeddings(window=(201, 300))
+    assert (edges[0], edges[1], edges[-1], len(matcher.seen)) == (201, 202, 300, 2)
+    np.testing.assert_array_equal(rows, Index(matcher, long).embeddings()[1][100:150])
 
 
-def test_time_before_the_first_frame_is_not_indexed(matcher):
-    frames = np.full((4, 16, 16, 3), colours.COLOURS["red"], np.uint8)
-    assert next(passages(red(matcher, frames, times=[20, 21, 22, 23]))).start == 20
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_sharpened_ends_are_within_a_quarter_of_a_second(seed):
-    start, length = np.random.default_rng(seed).uniform([3, 2], [20, 9])
-
-    def logits_at(moments):
-        return np.where((start <= moments) & (moments < start + length), 2, -14).astype(np.float32)
-
-    profile = Profile(logits_at(np.arange(20) * 2 + 1.0), 0, 40)
-    sharp = sharpened(next(passages(profile)), profile, logits_at)
-    assert (sharp.start, sharp.end) == pytest.approx((start, start + length), abs=0.25)
+def test_a_short_video_gets_the_frames_between_too_and_no_time_before_its_first(matcher):
+    frames = np.full((32, 16, 16, 3), colours.GREY, np.uint8)
+    frames[16] = colours.COLOURS["red"]
+    edges, rows = Index(matcher, frames, times=range(20, 52)).embeddings()
+    (at,) = np.flatnonzero(matcher.logits(matcher.embed_texts(["red"]), rows)[0] > 0)
+    assert (len(rows), edges[0], edges[at], edges[at + 1], edges[-1]) == (31, 20, 35.5, 36.5, 52)

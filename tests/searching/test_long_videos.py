@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import divid
-from divid.inference.grounding import Likeness
 from divid.inference.long_video import focused
 from divid.plots import plot_evidence
-from divid.searching.index import Profile
+from divid.searching.calibration import Weights
+from divid.searching.engine import Footage, find
+from divid.searching.searcher import Result
 from divid.video import read_frames
 from tests.data.command import run
 
@@ -92,14 +92,18 @@ def test_the_commands_say_so_keep_to_the_window_and_can_turn_it_off(long, model,
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 32])
 def test_the_best_moment_is_among_any_number_of_frames(count):
-    profile = Profile(np.random.default_rng(count).normal(-9, 2, 500).astype(np.float32), 0, 1000)
-    moments, peaks = focused(profile, 0, 1000, count)
-    assert len(moments) <= count
-    assert peaks[0] == profile.moments[profile.logits.argmax()]
-    assert peaks[0] in moments
+    logits, footage = (
+        np.random.default_rng(count).normal(-9, 2, 500),
+        Footage(np.arange(0.0, 1001, 2), np.zeros((500, 1))),
+    )
+    moments = focused(
+        Result(footage, find("a", footage, logits, None, Weights(logit=1), best_guess=True), []), 0, 1000, count
+    )
+    assert len(moments) <= count and footage.times[logits.argmax()] in moments
 
 
-def test_the_frames_that_the_index_expects_are_asked():
-    looks = torch.randn(16, 4, generator=torch.manual_seed(0))
-    passed_over = sorted(set(range(16)) - set(Likeness(looks).most_telling(4)))[:2]
-    assert set(passed_over) < set(Likeness(looks).most_telling(4, passed_over))
+def test_ground_searches_the_whole_index(video, tmp_path):
+    red, yellow = video.ground_many(["red", "yellow"])
+    assert sorted(np.ravel(red.spans)) == pytest.approx([31.4, 36.2, 250.6, 255], abs=0.3) and not yellow.spans
+    assert len(red.scores) == len(red.times) and "_encoded" not in vars(video)
+    plot_evidence(video, [red, yellow], tmp_path / "plot.svg")

@@ -13,8 +13,7 @@ import divid
 from divid.searching import Hit
 from divid.searching.exports import write
 from divid.searching.files import video_files
-from divid.searching.findings import Findings
-from divid.searching.index import Profile
+from divid.searching.findings import Findings, Profile
 from divid.searching.text_formats import table
 from divid.video import probe, read_frames
 from divid.video.write import write_video

@@ -2,16 +2,12 @@ import json
 import shutil
 
 import av
-import numpy as np
 import pytest
 import torch
 
 import divid
 from divid.data import Sample, write_samples
 from divid.inference import VideoModel
-from divid.searching.index import Profile
-from divid.searching.passages import confirmed, passages
-from divid.searching.scoring import least_logit, score
 from tests import tiny
 from tests.data.command import run
 from tests.searching import colours
@@ -34,15 +30,9 @@ def test_every_occurrence_or_none(long, options, check):
     assert all(0.5 <= hit.score <= 1 and hit.video == str(long) for hit in hits)
 
 
-def test_a_lone_frame_that_matches_is_no_hit_and_a_second_of_them_is(tmp_path, options):
-    video = colours.film(tmp_path / "v.mp4", 40, [("red", 10.8, 11.2), ("red", 20.8, 21.8)])  # Indexed at 11 and 21 s.
-    assert spans(divid.search(video, "red", check=False, **options)) == pytest.approx([20.8, 21.8], abs=0.3)
-
-
-def test_a_fluke_does_not_take_the_event_after_it_along():
-    profile = Profile(np.array([-14, 4, -14, 0, 0, 0, -14, -14], np.float32), 0, 16)
-    best = confirmed(next(passages(profile)), profile, lambda at: np.where((at > 6) & (at < 12), 0.0, -14))
-    assert (best.peak, best.logit) == (7, 0)
+def test_a_glimpse_does_not_take_the_event_after_it_along(tmp_path, options):
+    video = colours.film(tmp_path / "v.mp4", 120, [("red", 30.8, 31.2), ("red", 34, 54)])
+    assert spans(divid.search(video, "red", check=False, **options))[-2:] == pytest.approx([34, 54], abs=0.3)
 
 
 def test_ends_are_sharp_in_a_videos_first_and_last_step(tmp_path, options):
@@ -74,25 +64,17 @@ def test_top_counts_for_each_query(long, options):
     ]
 
 
-def test_the_models_verdict_on_several_frames_moves_the_score(long, encoder):
+def test_the_models_verdict_moves_the_score(long, encoder):
     model, processor = tiny.build(scramble=False)
-    yes, frames = processor.tokenizer("Yy")["input_ids"], []
-    model.tower.register_forward_hook(lambda _, inputs, output: frames.append(len(output)))
+    yes = processor.tokenizer("Yy")["input_ids"]
     scores = []
-    for lean in (-9.0, 9.0):
+    for lean in (-3.0, 3.0):
         push = torch.zeros(tiny.VOCABULARY).index_fill(0, torch.tensor(yes), lean)
         with model.lm_head.register_forward_hook(lambda _, inputs, output, push=push: output + push):
             scores += [
                 hit.score for hit in divid.search(long, "blue", model=VideoModel(model, processor), encoder=encoder)
             ]
     assert scores[0] < scores[1]
-    assert frames == [3, 3]
-
-
-@pytest.mark.parametrize("wanted", [0.01, 0.5, 0.9])
-def test_no_candidate_is_passed_over_that_could_reach_the_least_score(wanted):
-    assert score(least_logit(wanted, checked=False)) == pytest.approx(wanted)
-    assert score(least_logit(wanted, checked=True), 1e9) == pytest.approx(wanted)
 
 
 def test_a_bad_file_in_a_folder_is_named_the_rest_are_searched_and_the_status_says_so(tmp_path, options, capsys):
@@ -103,7 +85,7 @@ def test_a_bad_file_in_a_folder_is_named_the_rest_are_searched_and_the_status_sa
         (tmp_path / name).write_text("no video")
     result = run(capsys, "search", tmp_path, "--query", "red", "--json", *words(options))
     (hit,) = map(json.loads, result.out.splitlines())
-    assert list(hit) == ["query", "video", "start", "end", "score"]
+    assert list(hit) == ["query", "video", "start", "end", "score", "source", "words"]
     assert (result.status, result.err.count("\n")) == (1, 1)
     assert f"warning: not searched: {tmp_path / 'bad.mov'}" in result.err
     assert run(capsys, "search", tmp_path / "bad.mov", "--query", "red", *words(options)).status == 2
