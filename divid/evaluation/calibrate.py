@@ -26,7 +26,10 @@ from divid.storage.files import check_file_place, check_not_an_input
 from divid.storage.versions import located
 from divid.tables import Row
 
-_FOLDS, _FEWEST_QUERIES, _RIDGE = 7, 10, 1.0
+_FOLDS, _FEWEST_QUERIES = 7, 10
+# The weights of a logit, a verdict and the offset before any label is seen, and how firmly each is held. A few dozen
+# queries say little about the logit's, since it goes together with the verdict.
+_PRIOR, _FIRMNESS = np.array([0.2, 1.0, 0.0]), np.array([100, 2, 1e-3])
 _EVIDENCE = {"both": "the encoder and the model", "model": "the model alone", "encoder": "the encoder alone"}
 
 
@@ -131,33 +134,33 @@ def fit(examples: Sequence[Example], evidence: str) -> Weights:
         known = [np.isin(range(len(found.odds)), list(found.verdicts)) | (not found.verdicts) for _, found in runs]
         peaks = [int(np.where(own, found.odds, -np.inf).argmax()) for own, (_, found) in zip(known, runs, strict=True)]
         x = np.array([(one.logits[peak], one.verdicts[peak]) for one, peak in zip(examples, peaks, strict=True)]) * uses
-        logit, verdict, offset = _logistic(x, np.array([bool(one.spans) for one in examples]))
+        logit, verdict, offset = _logistic(x, np.array([bool(one.spans) for one in examples]), _PRIOR * [*uses, 1])
         weights = replace(weights, logit=logit, verdict=verdict, offset=offset)
 
     present = [(one, *one.run(evidence, weights)) for one in examples if one.spans]
 
     def overlap(tried: Weights) -> float:
         def spans(one: Example, footage: Footage, found: Found) -> list[Span]:
-            rule, known = Rule(footage, tried, 0, True, is_a_change(one.query)), np.ones(len(found.odds), bool)
-            return [moment.span(footage) for moment in rule.moments(found.odds, known)]
+            rule = Rule(footage, tried, 0, True, is_a_change(one.query))
+            return [moment.span(footage) for moment in rule.moments(found.odds, found.odds)]
 
         return sum(_overlap(spans(*each), each[0].spans) for each in present)
 
     # A grid, in units of how much the log-odds vary within a clip.
     unit = fmean(float(found.odds.std()) for *_, found in present) or 1
-    grid = product(unit * np.array([1.0, 1.5, 2, 2.5, 3]), (1.0, 2.0, 3.0))
+    grid = product(unit * np.arange(1, 3.1, 0.25), (1.0, 2.0, 3.0))
     return max((replace(weights, drop=float(drop), sure=sure, dip=float(drop) / 4) for drop, sure in grid), key=overlap)
 
 
-def _logistic(x: Any, y: Any) -> list[float]:
+def _logistic(x: Any, y: Any, prior: Any) -> list[float]:
     """By Newton's method. Queries that occur and queries that do not weigh the same in all."""
     x = np.pad(x, ((0, 0), (0, 1)), constant_values=1)
     shares = np.where(y, 0.5 / max(y.mean(), 1e-9), 0.5 / max(1 - y.mean(), 1e-9))
-    ridge, weights = np.diag([_RIDGE, _RIDGE, 1e-3]), np.zeros(3)
+    ridge, weights = np.diag(_FIRMNESS), np.zeros(3)
     for _ in range(30):
         chances = (1 + np.tanh(x @ weights / 2)) / 2
         curvature = x.T * shares * chances * (1 - chances) @ x + ridge
-        weights -= np.linalg.solve(curvature, x.T @ (shares * (chances - y)) + ridge @ weights)
+        weights -= np.linalg.solve(curvature, x.T @ (shares * (chances - y)) + ridge @ (weights - prior))
     return weights.tolist()
 
 

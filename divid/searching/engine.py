@@ -7,6 +7,7 @@ frame. So the model is asked about a few frames, one after the other, and the ot
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,12 +18,14 @@ from divid.searching.likeness import Belief, Floats, most_telling
 from divid.video.types import Seconds
 
 _CLIP_FRAMES = 32  # Weights are fitted on clips of so many frames.
-_FLUKES = 0.5  # Each e-fold of frames beyond a clip's costs this much of the log-odds: the best of more is often wrong.
+# The best of more frames is more often a fluke, above all where the encoder doubts. So each e-fold of frames beyond a
+# clip's costs this much of a verdict, for each logit by which the encoder's lies below that of a sure match.
+_FLUKES, _SURE_LOGIT = 0.115, 0.5
 _LANDMARKS = 10  # So many frames that differ most are preferred, so that queries share their work in the vision tower.
-_TRIES, _LOOKS = 4, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
+_TRIES, _LOOKS = 5, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
 _LEAD_S = 0.75
 _NEVER = -20.0
-_HOPE = 1.5  # Standard deviations. A frame is worth asking if so large a surprise would change the result.
+_HOPE, _LAST_HOPE = 1.5, 3.0  # Standard deviations: the surprises that make a frame worth asking when, and whether.
 
 
 @dataclass(frozen=True)
@@ -106,11 +109,12 @@ def find(
     count = len(footage.looks)
     logits = np.zeros(count, np.float32) if logits is None else logits
     excess = max(math.log(count / _CLIP_FRAMES), 0)
-    prior: Floats = np.float32(weights.logit) * logits + np.float32(weights.offset - _FLUKES * excess)
+    prior: Floats = np.float32(weights.logit) * logits + np.float32(weights.offset)
+    discount = partial(_discounted, excess * _FLUKES * (weights.verdict or 1) * (_SURE_LOGIT - logits).clip(0))
     least = math.log(min_score / (1 - min_score)) if 0 < min_score < 1 else math.copysign(math.inf, min_score - 0.5)
     rule = Rule(footage, weights, least, best_guess, is_a_change(query))
     if ask is None:
-        return Found(odds=prior, verdicts={}, moments=rule.moments(prior, np.ones(count, bool))[:top])
+        return Found(odds=(odds := discount(prior)), verdicts={}, moments=rule.moments(odds, odds)[:top])
 
     belief = Belief(footage.looks, weights.expected_verdict + weights.verdict_per_logit * logits)
     landmarks = most_telling(footage.looks, _LANDMARKS)
@@ -118,23 +122,24 @@ def find(
     for frame in landmarks if not logits.any() else ():  # Nothing else tells where to begin.
         belief.learn(frame, ask(frame))
     while True:
-        odds, doubt = prior + weights.verdict * belief.mean, _HOPE * abs(weights.verdict) * belief.deviation
-        moments, open_ = rule.moments(odds, belief.known), ~belief.known
+        plain, doubt = prior + weights.verdict * belief.mean, abs(weights.verdict) * belief.deviation
+        odds, certain = discount(plain), discount(np.where(belief.known, plain, -np.inf))
+        moments, open_ = rule.moments(odds, certain), ~belief.known
         if top is not None and len(moments) >= top and count > _CLIP_FRAMES:
             break
         inside, sure = np.zeros(count, bool), [moment for moment in moments if moment.odds >= least]
         for moment in sure:
             inside[moment.frames] = True
         # Is there a further occurrence? With none so far, even a frame that might be one is worth a try.
-        level = rule.level(odds[belief.known].max(initial=-np.inf))
-        hope = np.where(open_ & ~inside, odds if sure else odds + doubt, -np.inf)
-        if tries > 0 and hope.max() > (max(level, least) if sure else level if best_guess else least):
-            frame = int(hope.argmax())
-            belief.learn(frame, verdict := ask(frame))
-            tries -= prior[frame] + weights.verdict * verdict < max(level, least)
+        level = rule.level(float(certain.max()))
+        hope = np.where(open_ & ~inside, odds if sure else discount(plain + _LAST_HOPE * doubt), -np.inf)
+        if tries > 0 and (worth := hope > (max(level, least) if sure else level if best_guess else least)).any():
+            promise = odds if sure or not belief.verdicts else discount(plain + doubt)
+            belief.learn(frame := int(np.where(worth, promise, -np.inf).argmax()), ask(frame))
+            tries -= discount(prior + weights.verdict * belief.mean)[frame] < max(level, least)
             continue
         # When does it begin and end? Ask where that is least certain.
-        unsure = np.where(open_, doubt - np.abs(odds - level), -np.inf)
+        unsure = np.where(open_, _HOPE * doubt - np.abs(odds - level), -np.inf)
         if excess < 1:
             unsure[~np.isin(np.arange(count), landmarks)] = -np.inf
         if not (moments and looks > 0 and unsure.max() > 0):
@@ -142,6 +147,12 @@ def find(
         belief.learn(frame := int(unsure.argmax()), ask(frame))
         looks -= 1
     return Found(odds=odds, verdicts=belief.verdicts, moments=moments[:top])
+
+
+def _discounted(cost: Floats, odds: Floats) -> Floats:
+    """Each frame's log-odds less its `cost`, which is halved as far as a neighbouring frame bears it out."""
+    around = np.pad(odds, 1, constant_values=-np.inf)
+    return np.maximum(odds - cost, np.minimum(odds, np.maximum(around[:-2], around[2:])) - cost / 2)
 
 
 @dataclass(frozen=True)
@@ -158,19 +169,18 @@ class Rule:
         """The log-odds from which a frame belongs to an occurrence, given the best frame's."""
         return min(best - self.weights.drop, self.weights.sure + self.least if self.least > -math.inf else math.inf)
 
-    def moments(self, odds: Floats, known: np.ndarray) -> list[Moment]:
-        """Best first. Each has a frame whose verdict is `known`, and not only inferred."""
-        if not known.any():
+    def moments(self, odds: Floats, certain: Floats) -> list[Moment]:
+        """Best first. Each rests on the log-odds that are `certain`, which are -inf where a verdict is only inferred."""
+        if certain.max() == -np.inf:
             return []
-        certain, moments = np.where(known, odds, -np.inf), []
-        level = self.level(float(certain.max()))
+        level, moments = self.level(float(certain.max())), []
         # A dip parts two occurrences only if it is deep.
         bounds = np.flatnonzero(np.diff(odds >= level - self.weights.dip, prepend=False, append=False))
         for first, stop in bounds.reshape(-1, 2).tolist():
             peak = first + int(certain[first:stop].argmax())
             if certain[peak] >= level:
                 high = first + np.flatnonzero(odds[first:stop] >= level)
-                moment = Moment(frames=range(int(high[0]), int(high[-1]) + 1), peak=peak, odds=float(odds[peak]))
+                moment = Moment(frames=range(int(high[0]), int(high[-1]) + 1), peak=peak, odds=float(certain[peak]))
                 moments.append(self._in_its_direction(moment, odds) if self.is_a_change else moment)
         moments.sort(key=lambda moment: -moment.odds)
         return [moment for moment in moments if moment.odds >= self.least] or moments[: self.best_guess]
@@ -179,5 +189,5 @@ class Rule:
         """A change is no likelier than the rise that leads to it, and begins a little before its result shows."""
         times = self.footage.times
         first = int(np.searchsorted(times, self.footage.edges[moment.frames.start] - _LEAD_S))
-        most = rise(odds, times, moment.frames) - self.weights.drop
+        most = rise(odds, times, moment.frames) - self.weights.drop / 2
         return replace(moment, frames=range(first, moment.frames.stop), odds=min(moment.odds, most))

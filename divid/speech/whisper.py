@@ -96,7 +96,9 @@ class Whisper:
         sureness = torch.cat(output["scores"]).float().log_softmax(1).amax(1).mean()
         if silence > _SPEECH and (sureness < _SURE or len({word for word, _ in words}) < _FEWEST_DOUBTED_WORDS):
             return []
-        return [Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(_without_strays(words))]
+        return [
+            Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(_without_strays(words))
+        ]
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, Any]:
@@ -158,9 +160,7 @@ def _cues(words: list[tuple[str, float]]) -> list[Cue]:
     cues = list[Cue]()
     for word, end in words:
         last, start = cues[-1] if cues else Cue(0, 0, "."), end - _LONGEST_WORD_S
-        ended = (
-            re.search(_SENTENCE_END, last.text) or start - last.end > _PAUSE_S or end - last.start > _LONGEST_CUE_S
-        )
+        ended = re.search(_SENTENCE_END, last.text) or start - last.end > _PAUSE_S or end - last.start > _LONGEST_CUE_S
         if not cues or (ended and (word[0] == " " or not word[0].isascii())):
             cues.append(Cue(max(start, last.end), max(end, last.end + 0.1), word))
         else:

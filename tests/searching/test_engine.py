@@ -39,7 +39,7 @@ def test_three_times_best_first():
 def test_never_but_for_the_best_guess():
     scenes, verdicts = [0] * 20 + [1] * 6 + [2] * 6, [-5, -2, -5]
     spans, asked = found(scenes, verdicts)
-    assert spans == [] and asked <= 4
+    assert spans == [] and asked <= 5
     assert found(scenes, verdicts, best_guess=True)[0] == [(20, 26)]
 
 

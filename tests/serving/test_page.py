@@ -47,12 +47,14 @@ def test_on_a_phone_and_by_keyboard_from_a_key_to_a_span_that_seeks(page, model,
             ).to_be_visible()
         expect(page.locator("#log > div").first).to_have_text(MARKUP)
         expect(page.locator("#log > div").last).to_contain_text("Good morning <3")
-        print(page.locator("#timeline").evaluate("t => {const r=t.getBoundingClientRect(); return [JSON.stringify(r), document.elementFromPoint(r.left+20,r.top+10)?.outerHTML]}"))
+        player = page.locator("#player")
+        player.evaluate(
+            "player => (player.onseeking = () => (player.dataset.sought = Math.floor(player.currentTime)), 0)"
+        )
         page.locator("#timeline").click(position={"x": 20, "y": 10})
-        print(errors, page.locator("#now").get_attribute("style"))
-        assert page.locator("#player").evaluate("player => player.currentTime") < 1
+        expect(player).to_have_attribute("data-sought", "0")
         page.locator("#marks .heard").press("Enter")
-        assert page.locator("#player").evaluate("player => player.currentTime") == pytest.approx(5)
+        expect(player).to_have_attribute("data-sought", "5")
         assert page.locator("img, .error").count() == 0
         assert page.locator("html").evaluate("html => html.scrollWidth") <= 360
         assert not errors and all(url.removeprefix("blob:").startswith((server.url, "data:")) for url in urls)
