@@ -11,7 +11,8 @@ from divid.storage.versions import check_version, located
 from divid.tables import markdown
 
 ROOT = Path(__file__).parents[1]
-PAGE, CHART = ROOT / "docs/internals/performance.md", ROOT / "docs/images/performance.svg"
+PAGES = [ROOT / "docs" / name for name in ("internals/performance.md", "guides/serving.md", "guides/speech.md")]
+CHART = ROOT / "docs/images/performance.svg"
 RESULTS = ROOT / "benchmarks/results"
 PLACE = re.compile(r"(<!-- table: (.*) -->\n)(?s:.*?)(<!-- end -->)")
 PANELS = {  # a table's title: its column of seconds, and that of ratios
@@ -74,5 +75,6 @@ def draw_panel(axes, title, rows, machine):
 
 
 if __name__ == "__main__":
-    write_text(PAGE, filled(PAGE.read_text(), read_machines()))
+    for page in PAGES:
+        write_text(page, filled(page.read_text(), read_machines()))
     draw(read_machines(), CHART)

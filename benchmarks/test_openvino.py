@@ -10,20 +10,10 @@ from pathlib import Path
 import pytest
 
 import divid
+from benchmarks.commands import SMALL_MODEL, whole_command
 from divid.model.loading import DEFAULT_MODEL
 
-SMALL_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 QUESTION, TOKENS, ROUNDS = "Describe the video in detail.", 40, 2
-
-
-def whole_command(*words):
-    """Its seconds, its peak memory in GB and its output. On one thread the time is CPU time."""
-    began = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE) as process:
-        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    assert not status, words
-    alone = os.environ.get("OMP_NUM_THREADS") == "1"
-    return usage.ru_utime + usage.ru_stime if alone else time.perf_counter() - began, usage.ru_maxrss / 1e6, output
 
 
 def rates_of(video):

@@ -1,6 +1,6 @@
 """`python -m divid`, which is also how `torchrun -m divid` and `deepspeed --module divid` start it."""
 
-from divid.cli import main
+from divid.cli.app import script
 
 if __name__ == "__main__":
-    main()
+    script()

@@ -1,5 +1,7 @@
 """The commands under one program, and how it ends on bad input."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -53,3 +55,20 @@ def main() -> None:
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_BAD_INPUT)
+
+
+def script() -> None:
+    """`main`, as a process of its own. After asking, Python's teardown would only free a million objects one by one."""
+    status: list[object] = []
+
+    @atexit.register  # The first to be registered runs last.
+    def leave() -> None:
+        if gc.get_freeze_count() and status in ([0], [None]):
+            sys.stdout.flush()
+            os._exit(0)
+
+    try:
+        main()
+    except SystemExit as stop:
+        status.append(stop.code)
+        raise

@@ -7,7 +7,6 @@ import typer
 
 from divid import lgmr
 from divid.cli.options import AsJson, Command, Device, Overrides, VideoPath
-from divid.lgmr.synopses import read_paragraphs, read_synopses
 from divid.progress import is_first_rank
 from divid.storage.files import check_file_place, check_not_an_input, to_json
 
@@ -49,6 +48,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model: R@0.1 to R@0.7 and mIoU, in percent."""
+    from divid.lgmr.synopses import read_synopses
+
     synopses = read_synopses(file, format, videos)
     if out is not None:
         features = [path for folder in (*(video_features or ()), text_features) if folder for path in folder.glob("*")]
@@ -73,6 +74,7 @@ def ground(
     as_json: AsJson = False,
 ) -> None:
     """Print one span for each paragraph."""
+    from divid.lgmr.synopses import read_paragraphs
     from divid.plots.figure import check_figure_path
     from divid.plots.lgmr import plot_synopsis
     from divid.video.read import probe

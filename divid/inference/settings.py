@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, get_args
 
-from pydantic import TypeAdapter
-
 from divid.data.values import choose
 from divid.inference.model import VideoModel, load
 from divid.model.config import SETTING_NAMES, DividConfig
@@ -31,6 +29,8 @@ def load_with(model: StrPath | None, settings: Mapping[str, Any], **options: Any
 
 def typed_setting(name: str, value: Any) -> Any:
     """The text "false" would count as true."""
+    from pydantic import TypeAdapter  # A command with no --set starts faster without it.
+
     if choose(name, [*_OPTIONS, *MODEL_SETTINGS], "model setting") in _OPTIONS:
         return value
     kind = MODEL_SETTINGS[name]

@@ -37,6 +37,13 @@ inline void load_panel(Matrix<const float> source, int rows, int width, Panel pa
   }
 }
 
+// Starts to fetch rows that are about to be written. They lie far apart, so the processor would not foresee it.
+inline void fetch_for_writing(Matrix<float> target, int rows, int width) {
+  for (int row = 0; row < rows; ++row) {
+    for (int at = 0; at < width; at += 16) __builtin_prefetch(target[row] + at, 1, 2);
+  }
+}
+
 // The reverse of `load_panel`.
 inline void store_panel(Panel panel, int rows, int width, Matrix<float> target) {
   const int whole = width / kLanes * kLanes;

@@ -15,13 +15,14 @@ int strips_of(const Int8Output& output) { return ceil_div(output.layer.outputs, 
 void write_strip(const Int8Output& output, int strip, const Tokens& tokens, int64_t first, int count) {
   alignas(64) float memory[2][kTaskTokens * kColumns];
   const Panel sums{memory[0]}, gates{memory[1]};
+  const int width = output.layer.outputs, columns = std::min(kColumns, width - strip * kColumns);
+  fetch_for_writing({output.out + first * width + strip * kColumns, width}, count, columns);
   if (output.gate.blocks) project_tokens(output.gate, strip, tokens.from(0, first), count, gates);
   project_tokens(output.layer, strip, tokens.from(0, first), count, sums);
   for (int at = 0; output.gate.blocks && at < count * kColumns; at += kLanes) {
     const Vec gate = load(gates.data + at);
     store(sums.data + at, gated(gate, gate) * load(sums.data + at));
   }
-  const int width = output.layer.outputs, columns = std::min(kColumns, width - strip * kColumns);
   for (int token = 0; token < count; ++token) {
     const int64_t corner = (first + token) * width + strip * kColumns;
     const float* __restrict sum = sums[token];

@@ -46,6 +46,7 @@ void run_linear(const Int8LinearParams& p, int64_t first_row, int tokens, const 
   for (int first = 0; first < outputs; first += kColumns) {
     const int count = std::min(kColumns, outputs - first);
     const int64_t corner = first_row * outputs + first;
+    fetch_for_writing({p.out + corner, outputs}, tokens, count);
     project(p.layer, first, count, scratch.inputs, tokens, scratch.outputs, Write::kSet);
     activate(p.activation, scratch.outputs, count, tokens);
     if (p.residual) {
