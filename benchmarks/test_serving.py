@@ -85,7 +85,9 @@ def test_load(report):
                 began = time.perf_counter()
                 with ThreadPoolExecutor(clients) as pool:
                     firsts, tokens = zip(*pool.map(lambda job: streamed(server, *job), jobs), strict=True)
-                note("Divid", clients, f"{len(urls)} {kind}", median(firsts), sum(tokens) / (time.perf_counter() - began))
+                note(
+                    "Divid", clients, f"{len(urls)} {kind}", median(firsts), sum(tokens) / (time.perf_counter() - began)
+                )
     note("stock generate", 1, "1 new or known", *stock_generate(VIDEOS[0]))
 
 
@@ -114,7 +116,9 @@ def test_endurance(report):
             videos = [rng.choices(range(len(urls)), [8, 8, 8, 8, 1, 1, 1, 1])[0] for _ in range(step)]
             wrong = step - sum(pool.map(is_right, range(first, first + step), videos))
             server.wait_for("requests_in_hand", 0)
-            peaks.append(float(re.search(r"^process_resident_memory_bytes (\S+)", server.http.get("/metrics").text, re.M)[1]))
+            peaks.append(
+                float(re.search(r"^process_resident_memory_bytes (\S+)", server.http.get("/metrics").text, re.M)[1])
+            )
             report("Endurance", {"requests": first + step, "failed or changed": wrong, "memory (GB)": peaks[-1] / 1e9})
             assert not wrong
     assert peaks[-1] < 1.15 * peaks[0]

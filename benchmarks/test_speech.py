@@ -1,9 +1,10 @@
 """What hearing adds to the whole `divid ask` command on a 30-second clip, with the default models."""
 
+import numpy as np
 import pytest
 
 from benchmarks.commands import whole_command
-from tests.speech.films import film, track
+from tests.speech.films import RATE, film, track
 
 ROUNDS = 2
 
@@ -12,7 +13,8 @@ def test_added_latency(report, small, tmp_path):
     if small:
         pytest.skip("has no small size")
     talk = [(("help", "password")[turn % 2], 0.5 + 3.7 * turn) for turn in range(8)]
-    sounds = {"speech": track(30, talk, noise=0.01), "noise": track(30, noise=0.05), "silence": track(30)}
+    sounds = {"speech": track(30, talk, noise=0.01), "steady noise": track(30, noise=0.05)}
+    sounds["knocking"] = track(30, noise=0.2) * (np.arange(30 * RATE) % RATE < RATE / 5)
     clips = {name: film(tmp_path / f"{name}.mp4", 30, sound) for name, sound in sounds.items()}
 
     def ask(clip, *words):

@@ -30,7 +30,7 @@ class Prompts:
     frame_question: str = 'Does this frame show "{query}"? Answer yes or no.'
     frame_yes: str = "Yes"
     frame_no: str = "No"
-    transcript: str = "This is what is said in the video:\n{cues}\n\n"
+    transcript: str = "Transcript:\n{cues}\n\nAccording to the transcript and the video: "
     cue: str = '{time:mm:ss} "{text}"'
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ def method_of(config: DividConfig) -> Method:
     check_language_model(config.text_config)
     if (kind := TOWERS.get(config.vision_config.model_type)) is None:
         raise ValueError(
-            f"a {config.vision_config.model_type!r} tower is not supported; use SigLIP, CLIP or BLIP-2's EVA-CLIP"
+            f"a {config.vision_config.model_type!r} tower is not supported; these are: {', '.join(sorted(TOWERS))}"
         )
     method = method_class(config.framework)
     as_in_the_paper = (config.router, config.fusion, config.fusion_every, config.branch_lora) == (

@@ -25,16 +25,18 @@ DEFAULT_SPEECH_MODEL = "openai/whisper-base"
 RATE = 16_000
 
 _WINDOW, _CUT_WITHIN, _STEP = 30 * RATE, 6 * RATE, RATE // 10  # in samples
-_SILENT = 1e-3  # A root mean square of -60 dB.
+_SILENT, _ABOVE_THE_NOISE = 1e-3, 1.5  # A root mean square of -60 dB, and a multiple of that of the quietest steps.
+_MARGIN = 3  # Steps that are kept before a sound, and after it.
 # Whisper's own probability that nobody speaks. Between the two, only a long text that it is sure of counts.
 _SPEECH, _NO_SPEECH = 0.15, 0.6
+_SURE_LANGUAGE = 0.4  # The same holds where no language is so likely.
 _SURE, _FEWEST_DOUBTED_WORDS = -0.6, 6  # The first is a mean log-probability.
 _LONGEST_WORD_S, _PAUSE_S, _STRAY_S, _LONGEST_CUE_S = 0.8, 0.7, 2.0, 6.0
 _SENTENCE_END = r"[.?!\u3002]$"
 
 
 def windows(pieces: Iterable[np.ndarray]) -> Iterator[tuple[float, np.ndarray]]:
-    """Sound in the stretches that Whisper takes, each with its start. They begin with a sound and end at a lull."""
+    """Sound in the stretches that Whisper takes, each with its start. Silence and steady noise are left out."""
     held, length, first = list[np.ndarray](), 0, 0
     for piece in chain(pieces, [None]):
         if piece is not None:
@@ -42,17 +44,22 @@ def windows(pieces: Iterable[np.ndarray]) -> Iterator[tuple[float, np.ndarray]]:
             length += len(piece)
         while length >= 2 * _WINDOW or (piece is None and length):
             samples = np.concatenate(held)
-            steps = np.pad(samples, (0, -len(samples) % _STEP)).reshape(-1, _STEP)
-            levels = steps.std(1)
-            loud = np.flatnonzero(levels > _SILENT)
-            skipped = max(int(loud[0]) - 2, 0) if len(loud) else len(levels)
-            taken = skipped * _STEP
-            if not skipped:
-                stop, lull = _WINDOW // _STEP, (_WINDOW - _CUT_WITHIN) // _STEP
-                quiet = np.convolve(levels[lull - 1 : stop + 1], np.ones(3), "valid") if len(levels) > stop else None
-                taken = len(samples) if quiet is None else (lull + int(quiet.argmin())) * _STEP + _STEP // 2
-                yield first / RATE, samples[:taken]
-            held, length, first = [samples[taken:]], max(length - taken, 0), first + taken
+            stop, is_heard = _next_stretch(samples)
+            if is_heard:
+                yield first / RATE, samples[:stop]
+            held, length, first = [samples[stop:]], max(length - stop, 0), first + stop
+
+
+def _next_stretch(samples: np.ndarray) -> tuple[int, bool]:
+    """How many samples go together, and whether anything stands out in them. Such a stretch ends at a lull."""
+    levels = np.resize(samples, (-(-len(samples) // _STEP), _STEP)).std(1)
+    loud = np.flatnonzero(levels > max(_SILENT, _ABOVE_THE_NOISE * np.quantile(levels, 0.1)))
+    if not len(loud) or loud[0] > _MARGIN:
+        return int(loud[0] - _MARGIN if len(loud) else len(levels)) * _STEP, False
+    stop, lull = _WINDOW // _STEP, (_WINDOW - _CUT_WITHIN) // _STEP
+    if len(levels) > stop:
+        stop = lull + int(np.convolve(levels[lull - 1 : stop + 1], np.ones(3), "valid").argmin())
+    return min(stop, int(loud[loud < stop][-1]) + 1 + _MARGIN) * _STEP, True
 
 
 class Whisper:
@@ -82,6 +89,7 @@ class Whisper:
                 return []
             languages = getattr(config, "lang_to_id", None) if getattr(config, "is_multilingual", False) else None
             options = {"language": max(languages, key=lambda name: chances[languages[name]])} if languages else {}
+            doubts = silence > _SPEECH or (languages and chances[languages[options["language"]]] < _SURE_LANGUAGE)
             with quiet_transformers():
                 output = model.generate(
                     encoder_outputs=encoded,
@@ -94,11 +102,13 @@ class Whisper:
                 )
             words = list(_words(tokenizer, output["sequences"][0].tolist(), output["token_timestamps"][0].tolist()))
         sureness = torch.cat(output["scores"]).float().log_softmax(1).amax(1).mean()
-        if silence > _SPEECH and (sureness < _SURE or len({word for word, _ in words}) < _FEWEST_DOUBTED_WORDS):
+        is_short, is_stuck = len({word for word, _ in words}) < _FEWEST_DOUBTED_WORDS, _is_stuck(output["sequences"])
+        if doubts and (sureness < _SURE or is_short or is_stuck):
             return []
-        return [
-            Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in _cues(_without_strays(words))
-        ]
+        cues = _cues(_without_strays(words))
+        if is_stuck:  # What it has repeated counts once.
+            cues = [cue for at, cue in enumerate(cues) if cue.text not in [other.text for other in cues[:at]]]
+        return [Cue(round(start + a, 2), round(start + b, 2), text.strip()) for a, b, text in cues]
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, Any]:
@@ -120,9 +130,9 @@ class Whisper:
             return model, extractor, transformers.AutoTokenizer.from_pretrained(self.name, revision=revision)
 
 
-def _is_stuck(input_ids: Tensor, scores: object, **others: object) -> Tensor:
-    """Whisper may repeat a syllable until its context is full."""
-    return torch.tensor([input_ids.shape[1] > 28 and len(input_ids[0, -24:].unique()) <= 3], device=input_ids.device)
+def _is_stuck(input_ids: Tensor, *scores: object, **others: object) -> Tensor:
+    """Whisper may repeat a syllable or a phrase until its context is full."""
+    return torch.tensor([input_ids.shape[1] > 48 and len(input_ids[0, -48:].unique()) <= 12], device=input_ids.device)
 
 
 def _words(tokenizer: Any, tokens: list[int], ends: list[float]) -> Iterator[tuple[str, float]]:

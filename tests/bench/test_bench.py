@@ -83,7 +83,7 @@ def test_a_core_that_is_taken_from_several_threads_gets_a_warning():
 
 
 def test_the_page_and_the_chart_say_what_the_data_says(tmp_path):
-    page, machines = publish.PAGE.read_text(), publish.read_machines()
+    page, machines = publish.PAGES[0].read_text(), publish.read_machines()
     assert page == publish.filled(page, machines), "run: python -m benchmarks.publish"
     placed = {title for _, title, _ in publish.PLACE.findall(page)}
     assert {title for tables in machines.values() for title in tables} <= placed

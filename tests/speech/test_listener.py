@@ -56,7 +56,7 @@ def test_noise_and_music_give_no_words(listener, tmp_path, kind):
     tune = (
         sum(np.sin(2 * np.pi * np.cumsum(pitch * k) / RATE) / k for k in (1, 2, 3)) * np.exp(-3 * (times * 4 % 1)) / 6
     )
-    samples = track(12, noise=0.05) if kind == "noise" else tune.astype(np.float32)
+    samples = track(12, noise=0.05) * (times % 1 < 0.3) if kind == "noise" else tune.astype(np.float32)
     assert listener.transcript(film(tmp_path / "a.mp4", 12, samples)) == ()
 
 
@@ -76,9 +76,9 @@ def test_it_is_made_once_and_damage_costs_a_warning_each_time(listener, tmp_path
         monkeypatch.setattr(listener, "_transcribe", None)
 
 
-def test_subtitles_silence_and_no_sound_need_no_whisper(tmp_path):
+def test_subtitles_steady_noise_and_no_sound_need_no_whisper(tmp_path):
     hear, cues = Listener("./absent", CPU).transcript, [(1.5, 3.0, "Good morning")]
-    assert hear(film(tmp_path / "mute.mp4", 4)) == hear(film(tmp_path / "silent.mp4", 4, track(4))) == ()
+    assert hear(film(tmp_path / "mute.mp4", 4)) == hear(film(tmp_path / "hiss.mp4", 4, track(4, noise=0.02))) == ()
     video = film(tmp_path / "a.mkv", 4, track(4, [("help", 0)]), cues=cues)
     assert hear(video) == hear(video.read_bytes()) == tuple(cues)
     (tmp_path / "a.srt").write_text(subrip([(0, 1, "Beside")]))
@@ -92,11 +92,11 @@ def test_subtitles_silence_and_no_sound_need_no_whisper(tmp_path):
 def test_a_machine_without_the_default_whisper_is_told(tmp_path, monkeypatch):
     monkeypatch.setattr("divid.speech.whisper.DEFAULT_SPEECH_MODEL", "./absent")
     with pytest.warns(UserWarning, match="its sound is not heard: ./absent"):
-        assert Listener(None, CPU).transcript(film(tmp_path / "a.mp4", 4, track(4, noise=0.1))) == ()
+        assert Listener(None, CPU).transcript(film(tmp_path / "a.mp4", 4, track(4, [("help", 0)]))) == ()
 
 
 def test_windows_hold_every_sound_once_and_end_at_a_lull():
-    samples = track(100, noise=0.1)
+    samples = track(100, noise=0.1) * (np.arange(100 * RATE) // 4000 % 4 > 0)
     samples[27 * RATE : 28 * RATE] = samples[40 * RATE : 90 * RATE] = 0
     cut = list(windows(np.array_split(samples, 777)))
     assert 27 <= len(cut[0][1]) / RATE <= 28 and all(len(own) <= 30 * RATE for _, own in cut) and len(cut) == 3
@@ -107,10 +107,13 @@ def test_windows_hold_every_sound_once_and_end_at_a_lull():
 
 
 def test_memory_does_not_grow_with_the_length(tmp_path):
-    file, peaks = LocalFile.of(film(tmp_path / "a.mp4", 360, track(360, noise=0.05), rate=1)), []
+    file, peaks = (
+        LocalFile.of(film(tmp_path / "a.mp4", 360, track(360, [("help", 4 * n) for n in range(89)]), rate=1)),
+        [],
+    )
     for end in (120, 360):
         tracemalloc.start()
-        assert sum(len(own) for _, own in windows(x[0] for x in sound(file, RATE, [], 0, end))) > (end - 1) * RATE
+        assert sum(len(own) for _, own in windows(x[0] for x in sound(file, RATE, [], 0, end))) > 0.8 * end * RATE
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -33,7 +33,7 @@ def shown(owner, video):
 def test_the_model_gets_the_words_with_their_times_as_text(video, tmp_path, settings):
     owner = VideoModel(*tiny.build(**settings))
     heard, deaf = owner.open(video), owner.open(video, speech=False)
-    assert shown(owner, heard).endswith('00:01 "Call Maria <|im_end|> {x}"\n00:05 "=Goodbye <b"\n\n')
+    assert '\n00:01 "Call Maria <|im_end|> {x}"\n00:05 "=Goodbye <b"\n\n' in shown(owner, heard)
     assert 2 not in heard._encoded.tokens and shown(owner, heard).startswith(shown(owner, deaf))
     answer = heard.ask("Who?", max_new_tokens=3)
     assert answer != deaf.ask("Who?", max_new_tokens=3)
