@@ -17,7 +17,7 @@ Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1; by defa
 Encoder = Annotated[str | None, typer.Option(help="The SigLIP model that indexes; by default SigLIP2-base at 224 px.")]
 Calibration = Annotated[Path | None, typer.Option(help="A file that divid calibrate wrote for this model.")]
 Speech = Annotated[bool, typer.Option(help="Use what is said, from the subtitles or else from the sound.")]
-SpeechModel = Annotated[str | None, typer.Option(help="The Whisper that transcribes; by default whisper-base.")]
+SpeechModel = Annotated[str | None, typer.Option(help="The Whisper that transcribes; by default whisper-small.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON: one object a result, one a line.")]
 Dtype = Annotated[str | None, typer.Option(help="int8, float32, bfloat16 or float16; by default the device's.")]
 Check = Annotated[bool, typer.Option(help="Let the model check each candidate; otherwise the index alone decides.")]

@@ -30,7 +30,8 @@ class Prompts:
     frame_question: str = 'Does this frame show "{query}"? Answer yes or no.'
     frame_yes: str = "Yes"
     frame_no: str = "No"
-    transcript: str = "Transcript:\n{cues}\n\nAccording to the transcript and the video: "
+    # With less, SmolVLM2 misquotes the words. Without "frames", it says that the transcript gives no colour.
+    transcript: str = "Transcript:\n{cues}\n\nBased on the video frames and the exact words of the transcript: "
     cue: str = '{time:mm:ss} "{text}"'
 
     def __post_init__(self) -> None:

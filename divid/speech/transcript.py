@@ -14,7 +14,11 @@ _SAME_WORD = 0.82  # "Maria" and "Mariah" are this alike, and "Tuesday" and "Thu
 _PAUSE_S = 3.0  # A phrase does not go on after so long a pause.
 _PASSAGE_CUES = 2  # A matching cue comes with so many on each side.
 _SMALL_WORDS = "a an the and or but of to in on at for is are was were am be it that this so just um uh s m re ll ve d"
-_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|\d+(?:,\d{3})*|[\p{L}\p{M}]+")
+_WORD = regex.compile(
+    r"(?P<currency>[$€£])?(?P<number>\d+(?:,\d{3})*(?:\.\d+)?)(?P<ordinal>(?:st|nd|rd|th)\b)?"
+    r"|[%\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\p{L}\p{M}]+"
+)
+_SPELT = {"%": "percent", "$": "dollars", "€": "euros", "£": "pounds", "dr": "doctor", "mr": "mister", "ok": "okay"}
 _SAYING = re.compile(
     r"(?:when (?:does |did )?)?(?:some(?:one|body)|s?he|they|(?:an?|the) (?:man|woman|person|boy|girl|child|speaker|narrator|voice))"
     r" (?:says?|said|shouts?|mentions?)\b[\s:,]*(?:that |the (?:words?|phrase) )?(.+)",
@@ -96,13 +100,13 @@ class _Word(NamedTuple):
 def _words(text: str) -> Iterator[tuple[str, int, int]]:
     """Each word in lower case, with where it stands. Numbers are spelt out, since a transcript may have either."""
     for match in _WORD.finditer(text):
-        word = match[0].casefold().replace(",", "")
-        if word.isdecimal() and len(word) < 10:
+        spelt = _SPELT.get(word := match[0].casefold(), word)
+        if (number := (match["number"] or "").replace(",", "")) and len(number) < 10:
             from num2words import num2words
 
-            yield from ((part, *match.span()) for part in re.findall(r"\w+", num2words(int(word))))
-        else:
-            yield word, *match.span()
+            kind = "ordinal" if match["ordinal"] and number.isdecimal() else "cardinal"
+            spelt = f"{num2words(number, to=kind)} {_SPELT.get(match['currency'], '')}"
+        yield from ((part, *match.span()) for part in regex.findall(r"\w+", spelt))
 
 
 def _match(wanted: Sequence[str], said: Sequence[str]) -> tuple[int, float]:

@@ -18,10 +18,12 @@ from divid.hub.checkpoints import load_weights, model_type, quiet_transformers
 from divid.hub.errors import ModelError
 from divid.hub.identity import checkpoint_id
 from divid.hub.revisions import revision_of
+from divid.ops import int8
+from divid.speech.int8_whisper import quantise
 from divid.speech.transcript import Cue
 from divid.storage.files import StrPath
 
-DEFAULT_SPEECH_MODEL = "openai/whisper-base"
+DEFAULT_SPEECH_MODEL = "openai/whisper-small"
 RATE = 16_000
 
 _WINDOW, _CUT_WITHIN, _STEP = 30 * RATE, 6 * RATE, RATE // 10  # in samples
@@ -120,11 +122,10 @@ class Whisper:
             raise ModelError(f"{self.name}: a {kind!r} model cannot transcribe; give a Whisper")
         dtype, revision = torch.float16 if self._device.type == "cuda" else torch.float32, revision_of(self.name)
         with torch.inference_mode(False):
-            model = (
-                load_weights(transformers.WhisperForConditionalGeneration, self.name, dtype=dtype)[0]
-                .to(self._device)
-                .eval()
-            )
+            model = load_weights(transformers.WhisperForConditionalGeneration, self.name, dtype=dtype)[0]
+            model.to(self._device).eval()
+        if self._device.type == "cpu" and not int8.misfit():
+            quantise(model)
         with quiet_transformers():
             extractor = transformers.WhisperFeatureExtractor.from_pretrained(self.name, revision=revision)
             return model, extractor, transformers.AutoTokenizer.from_pretrained(self.name, revision=revision)

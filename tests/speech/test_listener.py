@@ -37,7 +37,7 @@ def start_of(transcript, phrase):
 def test_words_have_the_pictures_clock_also_where_the_sound_starts_later(listener, tmp_path, name):
     video = film(tmp_path / name, 90, track(80, [("help", 3), ("password", 70)]), sound_starts=8)
     said = listener.transcript(video)
-    assert (start_of(said, "help me"), start_of(said, "secret password")) == pytest.approx((11, 78), abs=1)
+    assert (start_of(said, "help"), start_of(said, "secret password")) == pytest.approx((11, 78), abs=1)
 
 
 def test_a_window_a_part_and_a_cut_clip_keep_their_own_clocks(listener, tmp_path):

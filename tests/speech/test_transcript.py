@@ -33,6 +33,21 @@ def test_a_phrase_is_found_where_it_is_said_and_nowhere_else(query, starts):
     assert [cue.start for cue, _ in find_phrase(SAID, query)] == pytest.approx(starts, abs=0.15)
 
 
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("It grew by 12%.", "twelve percent"),
+        ("It costs $1,500 now.", "one thousand five hundred dollars"),
+        ("On the 3rd floor", "third floor"),
+        ("Add 2.5 litres", "two point five litres"),
+        ("Ask Dr. Lee", "doctor Lee"),
+    ],
+)
+def test_signs_and_figures_match_their_words(written, spoken):
+    assert find_phrase([Cue(0, 1, written)], spoken)
+    assert not find_phrase([Cue(0, 1, written)], "thirteen " + spoken)
+
+
 def test_a_question_gets_the_passages_that_match_it_and_any_other_an_even_spread():
     said = tuple(
         Cue(n, n + 1, "The passwords are purple." if n == 700 else "And so the day went on.") for n in range(900)
