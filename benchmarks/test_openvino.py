@@ -1,9 +1,6 @@
 """The whole `divid ask` command beside OpenVINO in int8, which sees all 32 frames in full. `make bench-openvino`."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 

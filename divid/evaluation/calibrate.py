@@ -18,7 +18,6 @@ from divid.inference.grounding import Finders, Grounder
 from divid.inference.model import VideoModel
 from divid.inference.settings import load_with
 from divid.progress import track
-from divid.searching.actions import is_a_change
 from divid.searching.calibration import Calibration, Weights
 from divid.searching.engine import Footage, Found, Rule, find
 from divid.searching.likeness import Floats
@@ -141,7 +140,7 @@ def fit(examples: Sequence[Example], evidence: str) -> Weights:
 
     def overlap(tried: Weights) -> float:
         def spans(one: Example, footage: Footage, found: Found) -> list[Span]:
-            rule = Rule(footage, tried, 0, True, is_a_change(one.query))
+            rule = Rule(one.query, footage, tried, 0, True)
             return [moment.span(footage) for moment in rule.moments(found.odds, found.odds)]
 
         return sum(_overlap(spans(*each), each[0].spans) for each in present)

@@ -59,7 +59,8 @@ class EncodedVideo:
     def nbytes(self) -> int:
         """The memory that it takes now. Questions add to that."""
         frames, caches = self.frames, [self.frames.full, self.frames.contextual, *self.frames.projected.values()]
-        groups = [*self.kv.layers.values(), *frames.joint.values(), *(cache.tables for cache in caches)]
+        groups = [*self.kv.layers.values(), *(cache.tables for cache in caches)]
+        groups += [group for keys in list(frames.joint.values()) for group in (keys.tables, *keys.rotated.values())]
         groups.append([frames.features, self.thumbnails, *([] if frames.source is None else [frames.source])])
         return sum(tensor.nbytes for group in groups for tensor in group)
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -114,8 +114,10 @@ class VideoModel(Loaded):
             def fresh() -> EncodedVideo:
                 return encode(self.model, self.processor, stream or read(source), start, end, system, speech=speech)
 
-            how = count, start, end, reader, system, speech
-            return self._cached(fresh, fingerprint(source, times=times if stream else None), *how) if cache else fresh()
+            if not cache:
+                return fresh()
+            how = fingerprint(source, times=times if stream else None), count, start, end, reader, system, speech
+            return self._cached(fresh, stream.warnings if stream else (), *how)
 
         window, index = _window(start, end, stream.duration), None
         # Frames in memory are the caller's own choice already.
@@ -181,11 +183,11 @@ class VideoModel(Loaded):
         """What makes transcripts, with the Whisper of this `name`."""
         return self._listeners.setdefault(name, Listener(name, self.model.device))
 
-    def _cached(self, fresh: Callable[[], EncodedVideo], *identity: object) -> EncodedVideo:
+    def _cached(self, fresh: Callable[[], EncodedVideo], told: Container[str], *identity: object) -> EncodedVideo:
         model_hash = model_digest(self.model, self.processor)
         key = digest(__version__, model_hash, self.model.device.type, *identity)
         disk = self._deferred or _video_cache()
-        if (encoded := disk.get(key, lambda path: read(path, self.model, model_hash))) is None:
+        if (encoded := disk.get(key, lambda path: read(path, self.model, model_hash, told))) is None:
             made = encoded = fresh()
             disk.put(key, lambda path: write(made, model_hash, path))
         cache_frames(encoded.frames, disk, key)

@@ -6,6 +6,7 @@ The file is safetensors with a JSON header. Files of earlier versions only lack 
 import hashlib
 import json
 import warnings
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,7 @@ def write(encoded: EncodedVideo, model_hash: str, path: Path) -> None:
 
 
 @torch.inference_mode()
-def read(path: Path, model: DividForConditionalGeneration, model_hash: str) -> EncodedVideo:
+def read(path: Path, model: DividForConditionalGeneration, model_hash: str, told: Container[str] = ()) -> EncodedVideo:
     header, tensors = _load(path)
     if header["model"] != model_hash:
         raise OtherModelError(path, header["model"], header["version"] < _VERSION, tensors["features"].shape[2])
@@ -85,7 +86,7 @@ def read(path: Path, model: DividForConditionalGeneration, model_hash: str) -> E
             kv.write(name, *(x.to(device_of(name)) for x in (torch.arange(len(tokens)), tensor, tensors[f"v/{name}"])))
         elif kind == "neutral":
             kv.neutral_scores[int(name)] = tensor.to(device_of(name))
-    for text in header["warnings"]:
+    for text in (text for text in header["warnings"] if text not in told):
         warnings.warn(text, stacklevel=1)
     return EncodedVideo(
         kv=kv,

@@ -185,8 +185,8 @@ def frame_scores_by_head(q: Tensor, k: Tensor, frame_of_row: Tensor, layout: Lay
             keys = torch.cat([k[s.video.start : s.video.stop], k[s.lead.start : s.lead.stop], k[text]]).float()
             grouped = own[: s.voters].float().unflatten(1, (k.shape[1], -1)) * q.shape[2] ** -0.5
             logits = torch.einsum("qhgd,khd->hgqk", grouped, keys).flatten(0, 1)
-            future = logits.new_full((s.voters, len(keys)), -torch.inf).triu(len(keys) - s.voters + 1)
-            weights = (logits + future).softmax(2)[..., : len(s.video)].mean(1)
+            logits[..., -s.voters :] += logits.new_full((s.voters, s.voters), -torch.inf).triu(1)
+            weights = logits.softmax(2)[..., : len(s.video)].mean(1)
             owners = frame_of_row[s.video.start : s.video.stop, None] - s.frames.start
             scores.append(weights @ (owners == torch.arange(most, device=q.device)).float())
     return torch.stack(scores)

@@ -78,12 +78,14 @@ class Keyframes:
         candidates: The frames that are there.
         projected: The caches of the layers that keep their projections for further questions.
         joint: Each new turn's prompt of joint keyframes. A table is then [tokens, K and V] of all those prompts.
+        rotated: By layer, keys that every question with this shortlist gets, so that they share one copy.
     """
 
     tables: Sequence[Tensor]
     candidates: Sequence[int] = ()
     projected: dict[int, FrameCache] = field(default_factory=dict)
     joint: Sequence[JointPrompt] = ()
+    rotated: dict[int, KeyValues] | None = None
 
     def take(self, layer: int, count: int, choose: Choose, table: Tensor, project: Project) -> tuple[Tensor, Tensor]:
         """The `count` indices that `choose` picks, and `project` of those frames, by the cheapest way."""

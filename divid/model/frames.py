@@ -4,7 +4,7 @@ from collections import abc
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,13 @@ class FrameCache:
                 advance(len(chunk))
 
 
+class JointKeys(NamedTuple):
+    """By layer: one shortlist's unrotated K and V side by side, and the same as attention takes them."""
+
+    tables: list[Tensor]
+    rotated: dict[int, tuple[Tensor, Tensor]]
+
+
 class Frames:
     """What is computed for a frame depends on that frame alone: not on its company, nor on what was asked before.
 
@@ -91,7 +98,7 @@ class Frames:
         self.features, self.videos, self.source = features, videos, source
         self.same_as = list(range(len(features)) if same_as is None else same_as)
         self.full, self.contextual = FrameCache(len(features)), FrameCache(len(features))
-        self.joint: dict[tuple[int, ...], list[Tensor]] = {}
+        self.joint: dict[tuple[int, ...], JointKeys] = {}
         self.projected: dict[int, FrameCache] = {}
         self._unlike: dict[range, Floats] = {}
 

@@ -21,7 +21,7 @@ from divid.model.backbones.language import head_dim
 from divid.model.batch import Sequence
 from divid.model.config import DividConfig
 from divid.model.context import ForwardContext, Keyframes
-from divid.model.frames import FrameCache, Frames
+from divid.model.frames import FrameCache, Frames, JointKeys
 from divid.model.geometry import FrameTokens, Geometry, Indices, to_device
 from divid.model.key_tokens import JointPrompt
 from divid.model.kv_cache import DividCache
@@ -75,7 +75,7 @@ def _encode_jointly(model: "Model", frames: Frames, shortlists: list[list[int]])
     rules = PackingRules(
         config=config, frame_tokens=FrameTokens(per_frame=in_full.shape[1], end_rows=int(config.video_end_row))
     )
-    encoded = dict[tuple[int, ...], list[Tensor]]()
+    encoded = dict[tuple[int, ...], JointKeys]()
     kept = {} if torch.is_grad_enabled() else frames.joint
     prompts = []
     for shortlist in shortlists:
@@ -89,13 +89,16 @@ def _encode_jointly(model: "Model", frames: Frames, shortlists: list[list[int]])
         prompts.append(JointPrompt(shortlist, frame_places, placement.positions - placement.text_start))
         if (key := tuple(shortlist)) not in encoded:
             copied = [video.frames[frame] for frame in shown.values()]
-            encoded[key] = kept.pop(key, []) or _keys_of(model, rules, [prompt], Frames(in_full[copied]))
+            known = kept.pop(key, None)
+            encoded[key] = known or JointKeys(_keys_of(model, rules, [prompt], Frames(in_full[copied])), {})
     kept.update(encoded)
     for key in list(kept)[:-_SHORTLISTS_KEPT]:
         del kept[key]
-    layers = zip(*(encoded[tuple(shortlist)] for shortlist in shortlists), strict=True)
+    layers = zip(*(encoded[tuple(shortlist)].tables for shortlist in shortlists), strict=True)
     tables = [torch.cat(layer) if len(layer) > 1 else layer[0] for layer in layers]
-    return Keyframes(tables=tables, candidates=range(len(frames)), joint=prompts)
+    is_whole = len(shortlists) == 1 and len(shortlists[0]) <= config.num_keyframes  # No layer drops a frame.
+    rotated = encoded[tuple(shortlists[0])].rotated if is_whole and kept is frames.joint else None
+    return Keyframes(tables=tables, candidates=range(len(frames)), joint=prompts, rotated=rotated)
 
 
 def _joint_prompt(config: DividConfig, geometry: Geometry, video: Sequence, shortlist: list[int]) -> Sequence:

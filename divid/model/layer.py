@@ -44,12 +44,13 @@ class DividLayer(PackedLayer):
         scores = frame_scores(q, k, context.plan.frame_of_row, context.layout)  # Eq. 4
         indices, keyframes = self.selection(scores, frames, context, self.project_keyframes)  # Eq. 5
         context.record_choice(self.index, scores, indices)
-        tokens, angles = context.key_tokens(keyframes, indices, rotary)
-        key_k, key_v = tokens.reshape(len(tokens), 2, *k.shape[1:]).unbind(1)
-        key_k = angles.rotate(key_k)
-        if self.narrows_kv:
-            key_k, key_v = key_k.to(k.dtype), key_v.to(k.dtype)
-        return context.store_keys(self.index, key_k, key_v)
+        rotated = {} if context.keyframes.rotated is None else context.keyframes.rotated
+        if self.index not in rotated:
+            tokens, angles = context.key_tokens(keyframes, indices, rotary)
+            key_k, key_v = tokens.reshape(len(tokens), 2, *k.shape[1:]).unbind(1)
+            key_k = angles.rotate(key_k)
+            rotated[self.index] = (key_k.to(k.dtype), key_v.to(k.dtype)) if self.narrows_kv else (key_k, key_v)
+        return context.store_keys(self.index, *rotated[self.index])
 
     def project_keyframes(self, frames: Tensor) -> Tensor:
         """[frames, patches, hidden] to their unrotated K and V side by side. Keyframes need no Q and no FFN."""

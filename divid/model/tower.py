@@ -20,6 +20,7 @@ from divid.progress import track
 _NOISE_PEAK = 6  # A block of camera noise seldom changes by more than so many times the median block.
 _ROUNDING = 1 / 24  # Of the threshold. A change below it never counts.
 _BLOCK = 4  # Pixels a side: enough to average noise out, and small enough that a cursor or a digit fills one.
+_OF_THE_CONTRAST = 0.1
 
 
 class Tower(nn.Module):
@@ -277,8 +278,11 @@ def _has_changed(before: Tensor, now: Tensor, threshold: Tensor) -> bool:
     """The most changed block decides, so that a small new thing counts however still the rest is.
 
     The threshold is only the most that noise may explain. On a screen, which has none, the faintest change counts.
+    In a dark or foggy picture a whole scene differs by little, so the threshold shrinks with the contrast.
     """
     before, now = (picture.detach().to(threshold.device).float() for picture in (before, now))
+    contrast = torch.maximum(before.max(), now.max()) - torch.minimum(before.min(), now.min())
+    threshold = threshold.minimum(_OF_THE_CONTRAST * contrast)
     blocks = F.avg_pool2d((now - before).abs(), _BLOCK, ceil_mode=True)
     noise = _NOISE_PEAK * blocks.flatten(1).median(1).values[:, None, None] + _ROUNDING * threshold
     return not (blocks <= noise.minimum(threshold)).all()

@@ -47,13 +47,15 @@ def draw_evidence(
         panels = whole.subfigures(len(answers), squeeze=False)[:, 0]
         truths = true_spans or [()] * len(answers)
         for panel, answer, pictures, true in zip(panels, answers, thumbnails, truths, strict=True):
-            strip, scores, keyframes, gates = panel.subplots(4, height_ratios=(1, 0.9, 1.5, 0.8))
+            heights = (1, 2, 0.4) if answer.source == "scores" else (1, 0.9, 1.5, 0.8)
+            strip, scores, keyframes, *gates = panel.subplots(len(heights), height_ratios=heights)
             edges = [window[0], *(max(window[0], (a + b) / 2) for a, b in pairwise(answer.times)), window[1]]
             strip.set_title(f"{_lines(answer.question, 1)}\n{_lines(answer.text, 2)}", loc="left", fontsize=10)
             _filmstrip(strip, pictures, answer.times, window)
             _scores(scores, answer, edges)
             _keyframes(keyframes, answer, edges)
-            _gates(gates, answer)
+            for axes in gates:
+                _gates(axes, answer)
             for axes in (strip, scores, keyframes):
                 axes.set_xlim(*window)
                 for spans, colour, name in ((true, TRUE, "true"), (answer.spans, PREDICTED, "predicted")):
@@ -83,7 +85,7 @@ def _scores(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
         low, high = min(answer.scores), max(answer.scores)
         floor = low - 0.05 * (high - low) if answer.source == "scores" else 0
         axes.stairs(answer.scores, edges, baseline=floor, fill=True, color=TEMPORAL)
-    axes.set_ylabel("frame score" if answer.source == "scores" else "attention")
+    axes.set_ylabel("log-odds" if answer.source == "scores" else "attention")
     axes.tick_params(labelbottom=False)
 
 
@@ -97,6 +99,8 @@ def _keyframes(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
         axes.pcolormesh(edges, layers, chosen, cmap=ListedColormap([FAINT, TEMPORAL]), vmin=0, vmax=1)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.set(ylabel="keyframes by layer", xlabel="seconds")
+    if answer.source == "scores":
+        axes.set(ylabel="checked", yticks=[])
 
 
 def _gates(axes: "Axes", answer: "Answer") -> None:

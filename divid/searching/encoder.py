@@ -26,7 +26,14 @@ from divid.storage.files import StrPath
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
 _SHARE_OF_THE_SIDE = 0.7  # Half the patches. Below that, the default encoder no longer tells things apart.
 _UNCHANGED = 12.0  # As a converted VLM's `change_threshold`.
+_BRIGHT, _MOST_GAIN = 128, 16  # A frame is dark if no value in it reaches the first.
 _ALIKE = 0.4  # The squared distance of two embeddings within which their frames get alike verdicts.
+
+
+def brightened(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """[frames, height, width, 3], with each dark frame scaled up. Both models doubt what they see in the dark."""
+    gains = (_BRIGHT / frames.max((1, 2, 3), keepdims=True).clip(_BRIGHT // _MOST_GAIN)).clip(1)
+    return frames if (gains == 1).all() else (frames * gains.astype(np.float32)).round().astype(np.uint8)
 
 
 def as_looks(embeddings: NDArray[np.float16]) -> Floats:
@@ -73,7 +80,7 @@ class Matcher:
             pixels = self._pixels.normalise(chunk.permute(0, 2, 3, 1).numpy(), self._network)
             return tower(pixel_values=pixels, interpolate_pos_encoding=True).pooler_output
 
-        pictures = torch.from_numpy(frames).permute(0, 3, 1, 2)
+        pictures = torch.from_numpy(brightened(frames)).permute(0, 3, 1, 2)
         return self._unit(in_chunks(encode, pictures, self._chunk, torch.tensor(_UNCHANGED))).astype(np.float16)
 
     @torch.inference_mode()

@@ -5,6 +5,7 @@ frame. So the model is asked about a few frames, one after the other, and the ot
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ _LANDMARKS = 10  # So many frames that differ most are preferred, so that querie
 _TRIES, _LOOKS = 5, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
 _LEAD_S = 0.75
 _NEVER = -20.0
+_PLAIN_NOUN = re.compile(r"\s*((an?|the|some) )?[a-z-]+\W*", re.IGNORECASE)
 _HOPE, _LAST_HOPE = 1.5, 3.0  # Standard deviations: the surprises that make a frame worth asking when, and whether.
 
 
@@ -112,7 +114,7 @@ def find(
     prior: Floats = np.float32(weights.logit) * logits + np.float32(weights.offset)
     discount = partial(_discounted, excess * _FLUKES * (weights.verdict or 1) * (_SURE_LOGIT - logits).clip(0))
     least = math.log(min_score / (1 - min_score)) if 0 < min_score < 1 else math.copysign(math.inf, min_score - 0.5)
-    rule = Rule(footage, weights, least, best_guess, is_a_change(query))
+    rule = Rule(query, footage, weights, least, best_guess)
     if ask is None:
         return Found(odds=(odds := discount(prior)), verdicts={}, moments=rule.moments(odds, odds)[:top])
 
@@ -139,7 +141,7 @@ def find(
             tries -= discount(prior + weights.verdict * belief.mean)[frame] < max(level, least)
             continue
         # When does it begin and end? Ask where that is least certain.
-        unsure = np.where(open_, _HOPE * doubt - np.abs(odds - level), -np.inf)
+        unsure = np.where(open_, _HOPE * doubt - np.abs(odds - rule.reach(level)), -np.inf)
         if excess < 1:
             unsure[~np.isin(np.arange(count), landmarks)] = -np.inf
         if not (moments and looks > 0 and unsure.max() > 0):
@@ -159,29 +161,36 @@ def _discounted(cost: Floats, odds: Floats) -> Floats:
 class Rule:
     """From each frame's log-odds to occurrences: the runs of frames that are nearly as good as the best."""
 
+    query: str
     footage: Footage
     weights: Weights
     least: float = 0.0  # the log-odds that an occurrence needs
     best_guess: bool = False
-    is_a_change: bool = False
 
     def level(self, best: float) -> float:
         """The log-odds from which a frame belongs to an occurrence, given the best frame's."""
         return min(best - self.weights.drop, self.weights.sure + self.least if self.least > -math.inf else math.inf)
 
+    def reach(self, level: float) -> float:
+        """The log-odds down to which an occurrence goes on, if it needs a frame at this level.
+
+        A frame that shows only a part of a longer query gets a mild yes too. A plain noun has no parts.
+        """
+        return min(level, max(self.least, 0)) if _PLAIN_NOUN.fullmatch(self.query) else level
+
     def moments(self, odds: Floats, certain: Floats) -> list[Moment]:
-        """Best first. Each rests on the log-odds that are `certain`, which are -inf where a verdict is only inferred."""
+        """Best first. Each rests on the `certain` log-odds, which are -inf where a verdict is only inferred."""
         if certain.max() == -np.inf:
             return []
-        level, moments = self.level(float(certain.max())), []
+        reach, moments = self.reach(level := self.level(float(certain.max()))), []
         # A dip parts two occurrences only if it is deep.
-        bounds = np.flatnonzero(np.diff(odds >= level - self.weights.dip, prepend=False, append=False))
+        bounds = np.flatnonzero(np.diff(odds >= reach - self.weights.dip, prepend=False, append=False))
         for first, stop in bounds.reshape(-1, 2).tolist():
             peak = first + int(certain[first:stop].argmax())
             if certain[peak] >= level:
-                high = first + np.flatnonzero(odds[first:stop] >= level)
+                high = first + np.flatnonzero(odds[first:stop] >= reach)
                 moment = Moment(frames=range(int(high[0]), int(high[-1]) + 1), peak=peak, odds=float(certain[peak]))
-                moments.append(self._in_its_direction(moment, odds) if self.is_a_change else moment)
+                moments.append(self._in_its_direction(moment, odds) if is_a_change(self.query) else moment)
         moments.sort(key=lambda moment: -moment.odds)
         return [moment for moment in moments if moment.odds >= self.least] or moments[: self.best_guess]
 

@@ -20,7 +20,7 @@ from divid.model.running import unwrapped
 from divid.model.verdict import FrameChecker
 from divid.progress import progress
 from divid.searching.calibration import Calibrations, Weights
-from divid.searching.encoder import Matcher, as_looks
+from divid.searching.encoder import Matcher, as_looks, brightened
 from divid.searching.engine import Footage, Found, Moment, find
 from divid.searching.findings import Findings, Hit, Profile
 from divid.searching.index import EVERY_S, Index, Window
@@ -137,7 +137,8 @@ class Searcher:
 
         def see() -> tuple[Tensor, Framing]:
             clip = index.frames_at(times[frame : frame + 1], processor.geometry.size_for(index.reel.size))
-            pixels = torch.stack(list(processor.geometry.frames(torch.tensor(clip.frames).permute(0, 3, 1, 2))))
+            pictures = torch.tensor(brightened(clip.frames)).permute(0, 3, 1, 2)
+            pixels = torch.stack(list(processor.geometry.frames(pictures)))
             features = model.frame_encoder.connect(model.tower(pixels, model.tower.size))
             return features, processor.reader.times_of(clip).framing
 

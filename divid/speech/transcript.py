@@ -20,7 +20,8 @@ _WORD = regex.compile(
 )
 _SPELT = {"%": "percent", "$": "dollars", "€": "euros", "£": "pounds", "dr": "doctor", "mr": "mister", "ok": "okay"}
 _SAYING = re.compile(
-    r"(?:when (?:does |did )?)?(?:some(?:one|body)|s?he|they|(?:an?|the) (?:man|woman|person|boy|girl|child|speaker|narrator|voice))"
+    r"(?:when (?:does |did )?)?(?:some(?:one|body)|s?he|they"
+    r"|(?:an?|the) (?:man|woman|person|boy|girl|child|speaker|narrator|voice))"
     r" (?:says?|said|shouts?|mentions?)\b[\s:,]*(?:that |the (?:words?|phrase) )?(.+)",
     re.IGNORECASE | re.DOTALL,
 )

@@ -58,7 +58,8 @@ def test_set_changes_the_model_and_no_cached_video_hides_it(files, capsys, name)
         return json.loads(run(capsys, *command(files, name, "a cat", "--json", *short, *options)).out)
 
     usual, changed = answer(), answer("num_frames = 5", "num_keyframes=3", "device=cpu")
-    assert [(len(each["times"]), len(each["keyframes"][0])) for each in (usual, changed)] == [(6, 2), (5, 3)]
+    assert [len(each["times"]) for each in (usual, changed)] == [6, 5]
+    assert name == "ground" or [len(each["keyframes"][0]) for each in (usual, changed)] == [2, 3]
     assert answer("dtype=bfloat16")["scores"] != usual["scores"]
 
 
@@ -72,16 +73,24 @@ def test_search_checks_its_hits_with_the_model_that_set_describes(files, capsys,
     assert "weights of the checkpoint are not used" in result.err  # The rival has no router.
 
 
-def test_plots_come_as_png_and_svg(files, capsys, tmp_path):
+@pytest.mark.parametrize(
+    ("words", "labels"),
+    [
+        (["ground", "--best-guess"], {"predicted", "log-odds", "checked"}),
+        (["ask", "--max-new-tokens=1"], {"attention", "keyframes by layer", "spatial gate", "costs"}),
+    ],
+)
+def test_plots_come_as_png_and_svg(files, capsys, tmp_path, words, labels):
     for name in ("plot.png", "plot.svg"):
-        assert run(capsys, *command(files, "ground", "it costs $5 <or> $6", "--plot", tmp_path / name)).status == 0
+        line = command(files, words[0], "it costs $5 <or> $6", words[1], "--plot", tmp_path / name)
+        assert run(capsys, *line).status == 0
     assert Image.open(tmp_path / "plot.png").size == (1100, 594)
     texts = {
         "".join(node.itertext())
         for node in ElementTree.parse(tmp_path / "plot.svg").iter()
         if node.tag.endswith("text")
     }
-    assert {"it costs $5 <or> $6", "predicted", "keyframes by layer", "spatial gate", "costs"} <= texts
+    assert {"it costs $5 <or> $6", *labels} <= texts
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_each_prediction_is_what_the_model_says_when_asked_by_itself(run_eval, m
         ("window", window, "he sits"),
         ("parts", parts, "it rains"),
     ]:
-        alone = video.ground(query)
+        alone = video.ground(query, best_guess=True)
         assert (list(found[id].spans), found[id].meta["source"]) == (alone.spans, "scores")
         assert (evidence[id]["times"], evidence[id]["scores"]) == (alone.times, pytest.approx(alone.scores, abs=1e-4))
     for id, video, question in [
@@ -101,8 +101,8 @@ def test_the_folder_holds_the_metrics_of_divid_score_and_all_settings(run_eval, 
     assert (model["selection"], model["writes_timestamps"], model["num_keyframes"]) == ("debiased", False, 3)
     assert (settings["frames"], settings["prompts"]["timestamp"]) == (5, "{time:.1f}s")
     assert record["origin"]["model"] == str(tiny_model)
-    door = stored(out)["door"]
-    assert (len(door["times"]), len(door["keyframes"][0])) == (5, 3)
+    free = stored(out)["free"]
+    assert (len(free["times"]), len(free["keyframes"][0])) == (5, 3)
 
 
 def test_a_still_that_began_before_the_window_is_seen(run_eval, tmp_path):

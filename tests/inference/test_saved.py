@@ -81,11 +81,11 @@ def test_a_damaged_cache_entry_is_computed_again():
 
 
 def test_the_cache_keeps_to_its_limit(monkeypatch):
-    monkeypatch.setenv("DIVID_CACHE_GB", "0.0005")
+    monkeypatch.setenv("DIVID_CACHE_GB", "0.0015")
     owner = VideoModel(*tiny.build())
     for seed in range(4):
         owner.open(tiny.clip(seed), cache=True)
-    assert 250_000 < sum(entry.stat().st_size for entry in cache_home().rglob("*.entry")) <= 500_000
+    assert 750_000 < sum(entry.stat().st_size for entry in cache_home().rglob("*.entry")) <= 1_500_000
 
 
 def test_switching_an_adapter_off_counts_as_another_model(tmp_path):

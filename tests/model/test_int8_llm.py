@@ -12,9 +12,9 @@ import divid
 from divid.hub.mapped import untouched_hashes
 from divid.inference import VideoModel
 from divid.model import loading
+from divid.model.fused_modules import INT8_WEIGHTS
 from divid.model.generation.decode import decode
 from divid.video.write import write_video
-from divid.model.fused_modules import INT8_WEIGHTS
 from tests import tiny
 from tests.model.test_shared_steps import STEPS, prefilled
 

@@ -187,6 +187,12 @@ def test_under_a_device_map_int8_runs_or_says_why_not(tmp_path, offloaded):
         torch.testing.assert_close(mapped(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("floor", [0, 200], ids=["dark", "foggy"])
+def test_another_scene_counts_however_little_contrast_both_have(floor):
+    frames = floor + torch.randint(12, (2, 3, 64, 64), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    assert same_as(list(frames[[0, 0, 1]]), torch.tensor(12.0)) == [0, 0, 2]
+
+
 def test_on_a_screen_the_faintest_change_counts():
     frames = torch.full((3, 3, 64, 64), 255, dtype=torch.uint8)
     frames[2, :, 30:32, 30] -= 20  # A digit of a large screen, at the tower's size.

@@ -209,8 +209,8 @@ def test_an_opened_video_answers_as_generate_does_also_from_its_file(convert, tm
     video.save(tmp_path / "clip.divid")
     again = loaded.reopen(tmp_path / "clip.divid")
     assert again.ask("Who?", max_new_tokens=6) == answer
-    found = again.ground("a door opens", max_new_tokens=4)
-    assert found == video.ground("a door opens", max_new_tokens=4)
+    found = again.ground("a door opens", best_guess=True, max_new_tokens=4)
+    assert found == video.ground("a door opens", best_guess=True, max_new_tokens=4)
     assert found.spans
 
 
@@ -279,7 +279,7 @@ def test_divid_train_learns_from_videos_of_several_shapes_with_its_cache_as_with
         runs.assert_same_weights(tmp_path / "true", tmp_path / "false", atol=1e-4)
     trained = divid.load(tmp_path / "true", device="cpu")
     assert trained.processor.reader.tells_seconds
-    assert trained.open(tmp_path / "1.mp4").ground("a door opens", max_new_tokens=2).spans
+    assert trained.open(tmp_path / "1.mp4").ground("a door opens", best_guess=True, max_new_tokens=2).spans
 
 
 def test_training_says_when_a_model_cannot_know_the_times_that_it_is_to_write(convert, tmp_path):

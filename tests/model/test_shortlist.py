@@ -52,12 +52,12 @@ def test_with_nothing_singled_out_the_spaced_shortlist_spreads_out_and_avoids_re
 
 
 def test_the_covering_shortlist_is_evenly_spaced_unless_a_scene_would_go_unseen():
-    assert covering_shortlist([], differences(torch.zeros(32, 1, 1)), range(32), 7) == [2, 6, 11, 16, 20, 25, 31]
+    assert covering_shortlist([], differences(torch.zeros(32, 1, 1)), range(32), 7) == [2, 6, 11, 16, 20, 25, 29]
     scenes = np.repeat([0, 1, 0], [13, 2, 17])
-    assert covering_shortlist([], differences(torch.eye(2)[scenes]), range(32), 7) == [2, 6, 13, 16, 20, 25, 31]
+    assert covering_shortlist([], differences(torch.eye(2)[scenes]), range(32), 7) == [2, 6, 13, 16, 20, 25, 29]
 
 
 def test_singled_out_frames_take_at_most_half_the_places_and_a_repeat_takes_none():
     unlike, same_as = differences(torch.zeros(32, 1, 1)), [0, 0, *range(2, 32)]
-    assert covering_shortlist([0, 1, 2, 3, 4], unlike, same_as, 6) == [0, 2, 3, 18, 24, 31]
+    assert covering_shortlist([0, 1, 2, 3, 4], unlike, same_as, 6) == [0, 2, 3, 18, 24, 29]
     assert covering_shortlist([1], unlike[:2, :2], [0, 1], 6) == [0, 1]

@@ -8,6 +8,7 @@ import pytest
 import divid
 from divid.data import Sample, write_samples
 from divid.searching.calibration import SHIPPED, Calibration, Calibrations, Weights
+from divid.searching.encoder import brightened
 from divid.searching.engine import Footage, Moment, find
 from divid.searching.likeness import Belief, most_telling
 from divid.searching.searcher import sharpened
@@ -50,6 +51,17 @@ def test_the_models_yes_raises_a_score_and_its_no_lowers_one():
 def test_what_stays_is_one_moment_and_costs_few_frames_even_in_an_hour():
     spans, asked = found([0] * 900 + [1] * 900, [2.5, 3.5], [-4, -3])
     assert spans == [(0, 1800)] and asked < 10
+
+
+def test_a_plain_noun_lasts_while_it_is_likelier_than_not_and_a_longer_query_only_near_its_best():
+    scenes, verdicts, logits = [0] * 12 + [1] * 6 + [0] * 8 + [2] * 6, [0.3, 2.2, -3], [-3, -2, -9]
+    assert found(scenes, verdicts, logits, "a bottle")[0] == [(0, 26)]
+    assert found(scenes, verdicts, logits, "a hand holds a bottle")[0] == [(12, 18)]
+
+
+def test_only_dark_frames_are_brightened():
+    frames = np.array([0, 1, 1, 4, 8, 16, 50, 100, 130], np.uint8).reshape(3, 1, 1, 3)
+    assert brightened(frames).flatten().tolist() == [0, 16, 16, 32, 64, 128, 50, 100, 130]
 
 
 def test_the_best_of_many_frames_must_be_better():
@@ -110,7 +122,7 @@ def test_calibrating_on_ones_own_labels(tmp_path, options, capsys):
     assert all(row["missed (%)"] == row["invented (%)"] == 0 and row["IoU"] > 0.8 for row in (both, alone))
     video = divid.load(options["model"]).open(samples[0].video, encoder=options["encoder"], calibration=out)
     assert [answer.spans for answer in video.ground_many(["red", "blue"])] == [[pytest.approx((0, 4), abs=0.3)], []]
-    with pytest.raises(ValueError, match="own.json: was fitted for another model"):
+    with pytest.raises(ValueError, match=r"own\.json: was fitted for another model"):
         divid.search(samples[0].video, "red", calibration=out, **options | {"model": tiny.save(tmp_path / "m", seed=1)})
     write_samples(labels, samples[::2])
     assert "these have 12, 12 and 0" in run(capsys, "calibrate", labels, "--out", out, *words).err

@@ -48,10 +48,8 @@ def test_another_address_needs_a_key(host, capsys):
 
 def test_a_key_guards_all_but_the_page_and_the_health(model, video):
     with served(model, api_key="secret") as server:
-        assert (status(server, inline(video)), status(stranger := Server(server.url, "wrong"), inline(video))) == (
-            200,
-            401,
-        )
+        stranger = Server(server.url, "wrong")
+        assert (status(server, inline(video)), status(stranger, inline(video))) == (200, 401)
         codes = [
             stranger.http.get(path).status_code for path in ("/", "/health", "/metrics", "/v1/files", "/v1/models")
         ]

@@ -21,7 +21,8 @@ def track(seconds, sentences=(), noise=0.0):
     """`sentences` are (name, start)."""
     samples = np.random.default_rng(0).normal(0, noise, round(seconds * RATE)).astype(np.float32)
     for name, start in sentences:
-        samples[round(start * RATE) :][: len(voice := said(name))] += voice
+        voice = said(name)
+        samples[round(start * RATE) :][: len(voice)] += voice
     return samples
 
 

@@ -28,7 +28,8 @@ def listener():
 
 
 def start_of(transcript, phrase):
-    assert len(found := find_phrase(transcript, phrase)) == 1, transcript
+    found = find_phrase(transcript, phrase)
+    assert len(found) == 1, transcript
     ((cue, _),) = found
     return cue.start
 

@@ -69,7 +69,8 @@ def test_a_question_gets_the_passages_that_match_it_and_any_other_an_even_spread
         ("a.vtt", "WEBVTT\n\nNOTE x\n\nfirst\n00:01.500 --> 00:03.000 line:0\n<v Ann>Tom &amp; <00:02.000>Jerry\n"),
         (
             "a.ass",
-            "[Script Info]\n[V4+ Styles]\n[Events]\nDialogue: 0,0:00:01.50,0:00:03.00,Default,,0,0,0,,{\\i1}Tom &\\NJerry\n",
+            "[Script Info]\n[V4+ Styles]\n[Events]\n"
+            "Dialogue: 0,0:00:01.50,0:00:03.00,Default,,0,0,0,,{\\i1}Tom &\\NJerry\n",
         ),
     ],
 )

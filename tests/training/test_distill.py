@@ -155,7 +155,7 @@ def test_every_family_distils(folder, tmp_path, family):
         ("data.held_out=[0.mp4, 1.mp4, 2.mp4]", "at least two videos"),
         ("data={train: [0.mp4], held_out: [0.mp4]}", "both for training and as held out"),
         ("data.train=[9.mp4]", "9.mp4"),
-        ("model.shortlist=0", "distilled needs joint_keyframes"),
+        ("model.shortlist=0", "distilled and filler_frames need joint_keyframes"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_at_once(folder, tmp_path, change, message):
