@@ -14,7 +14,7 @@ from divid.model.running import check_finite, unwrapped
 from divid.model.verdict import FrameChecker
 from divid.searching.calibration import Calibrations
 from divid.searching.encoder import Matcher, as_looks
-from divid.searching.engine import Footage, Found, find
+from divid.searching.engine import Footage, Found, described, find
 from divid.searching.likeness import Floats
 from divid.storage.files import StrPath
 
@@ -62,7 +62,7 @@ class Grounder:
 
     def find(self, query: str, best_guess: bool) -> tuple[Found, list[tuple[float, float]]]:
         """What the engine found, and the spans of its moments."""
-        footage = self.footage(by_encoder=self.matcher is not None)
+        query, footage = described(query), self.footage(by_encoder=self.matcher is not None)
         weights = self._calibrations.weights(self.checker.ids[0], self.matcher.ids[0] if self.matcher else None)
         found = find(query, footage, self.logits(query), partial(self.verdict, query), weights, best_guess=best_guess)
         return found, [moment.span(footage) for moment in found.moments]

@@ -26,6 +26,12 @@ _LANDMARKS = 10  # So many frames that differ most are preferred, so that querie
 _TRIES, _LOOKS = 5, 5  # In a clip: frames that may be asked in vain whether it happens, and then to learn when.
 _LEAD_S = 0.75
 _NEVER = -20.0
+_WHEN = re.compile(
+    r"when (?:does|do|did|is|are|was|were|can)(?: there| (?:we|you|i) see)? (.+?)"
+    r"(?: (?:first )?(?:appear|show up|happen|(?:be )?(?:seen|shown|visible)|in view|on (?:the )?screen))?"
+    r"(?: in (?:the|this) (?:video|clip))?\s*\??",
+    re.IGNORECASE,
+)
 _PLAIN_NOUN = re.compile(r"\s*((an?|the|some) )?[a-z-]+\W*", re.IGNORECASE)
 _HOPE, _LAST_HOPE = 1.5, 3.0  # Standard deviations: the surprises that make a frame worth asking when, and whether.
 
@@ -86,6 +92,12 @@ class Found:
     def nowhere(cls, frames: int) -> "Found":
         """For a query that can only be heard."""
         return cls(odds=np.full(frames, _NEVER, np.float32), verdicts={}, moments=[])
+
+
+def described(query: str) -> str:
+    """What a frame must show. That is the query itself, unless it is a question such as "When does a bird appear?"."""
+    match = _WHEN.fullmatch(query.strip())
+    return match[1] if match else query
 
 
 def find(
@@ -199,4 +211,7 @@ class Rule:
         times = self.footage.times
         first = int(np.searchsorted(times, self.footage.edges[moment.frames.start] - _LEAD_S))
         most = rise(odds, times, moment.frames) - self.weights.drop / 2
+        if moment.frames.start == 0:  # With nothing before it, a steeper fall after it marks the opposite change.
+            mirrored = range(len(odds) - moment.frames.stop, len(odds))
+            most = min(most, rise(odds, times, moment.frames) - rise(odds[::-1], -times[::-1], mirrored))
         return replace(moment, frames=range(first, moment.frames.stop), odds=min(moment.odds, most))

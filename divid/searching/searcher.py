@@ -21,7 +21,7 @@ from divid.model.verdict import FrameChecker
 from divid.progress import progress
 from divid.searching.calibration import Calibrations, Weights
 from divid.searching.encoder import Matcher, as_looks, brightened
-from divid.searching.engine import Footage, Found, Moment, find
+from divid.searching.engine import Footage, Found, Moment, described, find
 from divid.searching.findings import Findings, Hit, Profile
 from divid.searching.index import EVERY_S, Index, Window
 from divid.searching.likeness import Floats
@@ -77,7 +77,7 @@ class Searcher:
     ) -> None:
         """Add to `findings` what its queries find in these files, and in the transcripts that `hear` gives."""
         with progress("Reading the queries"):
-            texts = self.matcher.embed_texts([check_text(query, "a query") for query in findings.queries])
+            texts = self.matcher.embed_texts([described(check_text(query, "a query")) for query in findings.queries])
             self._weights()  # Another model's calibration is refused now, and not for each file.
         sizes = dict.fromkeys(files, 0)
         for file in files:
@@ -114,6 +114,7 @@ class Searcher:
         best_guess: bool = False,
     ) -> list[Result]:
         """Each query's result. `texts` are their embeddings, and the last three arguments are the engine's."""
+        queries = [described(query) for query in queries]
         texts = self.matcher.embed_texts(queries) if texts is None else texts
         edges, rows = index.embeddings(advance, window)
         footage, results = Footage(edges, as_looks(rows)), []

@@ -9,7 +9,7 @@ import divid
 from divid.data import Sample, write_samples
 from divid.searching.calibration import SHIPPED, Calibration, Calibrations, Weights
 from divid.searching.encoder import brightened
-from divid.searching.engine import Footage, Moment, find
+from divid.searching.engine import Footage, Moment, described, find
 from divid.searching.likeness import Belief, most_telling
 from divid.searching.searcher import sharpened
 from tests import tiny
@@ -76,6 +76,26 @@ def test_sitting_down_is_not_standing_up_played_backwards(backwards):
     sits, stands = found(scenes, [-3, 2], query="she sits down")[0], found(scenes, [2, -3], query="she stands up")[0]
     assert (sits, stands) == (([], [(15, 32)]) if backwards else ([(15, 32)], []))
     assert found(scenes, [-3, 2], query="she is sitting")[0] == [(0, 16) if backwards else (16, 32)]
+
+
+def test_a_wobble_before_a_steep_fall_is_no_change_towards_that_state():
+    scenes, verdicts = [0] * 3 + [1] * 8 + [2] * 21, [1.2, 2.3, -3]
+    assert found(scenes, verdicts, [-6, -5, -10], "she sits down")[0] == []
+
+
+@pytest.mark.parametrize(
+    ("query", "shown"),
+    [
+        ("When does a bird appear?", "a bird"),
+        ("when is there a red car in the video", "a red car"),
+        ("When can we see the sea?", "the sea"),
+        ("When is the dog visible?", "the dog"),
+        ("When does she sit down?", "she sit down"),
+        ("text on the screen", "text on the screen"),
+    ],
+)
+def test_a_question_counts_as_what_it_asks_for(query, shown):
+    assert described(query) == shown
 
 
 def test_a_brief_scene_is_among_the_most_telling_and_like_frames_get_like_verdicts():

@@ -182,8 +182,8 @@ async function submit(event) {
   event.preventDefault();
   const text = $("question").value.trim(), work = state.work;
   if (!text || state.busy) return;
-  const asksWhen = text.match(/^when (?:does|do|did|is|are|was|were) (.+?)\??$/i);
-  const query = event.submitter?.value === "when" || asksWhen ? (asksWhen?.[1] ?? text) : null;
+  const asksWhen = /^when (does|do|did|is|are|was|were|can) /i.test(text);
+  const query = event.submitter?.value === "when" || asksWhen ? text : null;
   const reply = make("div", "");
   $("log").append(make("div", "mine", query && !asksWhen ? `When: ${text}` : text), reply);
   $("question").value = "";
