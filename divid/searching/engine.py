@@ -138,7 +138,7 @@ def find(
     while True:
         plain, doubt = prior + weights.verdict * belief.mean, abs(weights.verdict) * belief.deviation
         odds, certain = discount(plain), discount(np.where(belief.known, plain, -np.inf))
-        moments, open_ = rule.moments(odds, certain), ~belief.known
+        moments, open_ = rule.moments(odds, certain, is_final=False), ~belief.known
         if top is not None and len(moments) >= top and count > _CLIP_FRAMES:
             break
         inside, sure = np.zeros(count, bool), [moment for moment in moments if moment.odds >= least]
@@ -160,7 +160,7 @@ def find(
             break
         belief.learn(frame := int(unsure.argmax()), ask(frame))
         looks -= 1
-    return Found(odds=odds, verdicts=belief.verdicts, moments=moments[:top])
+    return Found(odds=odds, verdicts=belief.verdicts, moments=rule.moments(odds, certain)[:top])
 
 
 def _discounted(cost: Floats, odds: Floats) -> Floats:
@@ -190,7 +190,7 @@ class Rule:
         """
         return min(level, max(self.least, 0)) if _PLAIN_NOUN.fullmatch(self.query) else level
 
-    def moments(self, odds: Floats, certain: Floats) -> list[Moment]:
+    def moments(self, odds: Floats, certain: Floats, *, is_final: bool = True) -> list[Moment]:
         """Best first. Each rests on the `certain` log-odds, which are -inf where a verdict is only inferred."""
         if certain.max() == -np.inf:
             return []
@@ -202,16 +202,17 @@ class Rule:
             if certain[peak] >= level:
                 high = first + np.flatnonzero(odds[first:stop] >= reach)
                 moment = Moment(frames=range(int(high[0]), int(high[-1]) + 1), peak=peak, odds=float(certain[peak]))
-                moments.append(self._in_its_direction(moment, odds) if is_a_change(self.query) else moment)
+                moments.append(self._in_its_direction(moment, odds, is_final) if is_a_change(self.query) else moment)
         moments.sort(key=lambda moment: -moment.odds)
         return [moment for moment in moments if moment.odds >= self.least] or moments[: self.best_guess]
 
-    def _in_its_direction(self, moment: Moment, odds: Floats) -> Moment:
+    def _in_its_direction(self, moment: Moment, odds: Floats, is_final: bool) -> Moment:
         """A change is no likelier than the rise that leads to it, and begins a little before its result shows."""
         times = self.footage.times
         first = int(np.searchsorted(times, self.footage.edges[moment.frames.start] - _LEAD_S))
         most = rise(odds, times, moment.frames) - self.weights.drop / 2
-        if moment.frames.start == 0:  # With nothing before it, a steeper fall after it marks the opposite change.
+        # With nothing before it, a steeper fall after it marks the opposite change. Early on, any moment may start so.
+        if is_final and moment.frames.start == 0:
             mirrored = range(len(odds) - moment.frames.stop, len(odds))
             most = min(most, rise(odds, times, moment.frames) - rise(odds[::-1], -times[::-1], mirrored))
         return replace(moment, frames=range(first, moment.frames.stop), odds=min(moment.odds, most))
