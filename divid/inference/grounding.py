@@ -80,7 +80,7 @@ class Grounder:
             in_full = self._model.frame_encoder.in_full(self._encoded.frames, [frame])
             return in_full[frame : frame + 1], self._encoded.prefix.framing
 
-        return self.checker.verdict(query, frame, see)
+        return self.checker.verdict(query, self._encoded.frames.same_as[frame], see)
 
     @cached_property
     def _embeddings(self) -> np.ndarray:

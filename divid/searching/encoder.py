@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 
 from divid.hub.checkpoints import load_weights, model_type, quiet_transformers
 from divid.hub.encoders import PixelFormat
@@ -119,9 +119,11 @@ class Matcher:
     @cached_property
     def _tokenizer(self) -> Any:
         options = {"revision": revision_of(self.name), "split_special_tokens": True}
+        # Gemma's own class would build the default's large vocabulary twice.
+        kind: Any = PreTrainedTokenizerFast if self.name == DEFAULT_ENCODER else AutoTokenizer
         try:
             with quiet_transformers():
-                return AutoTokenizer.from_pretrained(self.name, **options)
+                return kind.from_pretrained(self.name, **options)
         except ImportError:
             raise ModelError(f"{self.name}: its tokenizer needs: pip install sentencepiece protobuf") from None
 
