@@ -182,7 +182,7 @@ def singled_out(model, votes, neutral, stands_out=0.4):
         odds = ((votes + 1e-5) / (neutral + 1e-5)).pow(model.vote.weight[..., None]).flatten(0, 1).prod(0)
         odds = (odds / statistics.geometric_mean(odds.tolist())).tolist()
         merits = [value / (sum(odds) + len(odds)) for value in odds]
-        least = max(0.2, 1.5 * statistics.mean(merits))
+        least = max(0.12, 1.5 * statistics.mean(merits))
     return [frame for frame in sorted(range(len(merits)), key=lambda t: -merits[t]) if merits[frame] > least]
 
 
@@ -211,7 +211,7 @@ def covering(first, coarse, count):
     for place, usual in enumerate(even):
         others = first + chosen[:place] + chosen[place + 1 :]
         unseen = {m: sum(min(looks[k][t] for k in [*others, m]) for t in frames) for m in frames if m not in others}
-        chosen[place] = min(unseen, key=lambda m: unseen[m] / typical + 2 * (m - usual) ** 2)
+        chosen[place] = min(unseen, key=lambda m: unseen[m] / typical + 4 * (m - usual) ** 2)
     return sorted(first + chosen)
 
 
