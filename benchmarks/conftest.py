@@ -50,11 +50,14 @@ def race(device):
 
 @pytest.fixture
 def report(pytestconfig, setting):
-    """`report(title, {column: value, ...})` adds a row to the table of that title. Put units in the columns' names."""
+    """`report(title, {column: value, ...})` adds a row to the table of that title. Put units in the columns' names.
+
+    Keywords, such as `dtype`, say where the table's setting differs from the common one.
+    """
     tables, path = pytestconfig.stash.setdefault(TABLES, {}), pytestconfig.getoption("results")
 
-    def report(title, row):
-        tables.setdefault(title, {"setting": setting.describe(), "rows": []})["rows"].append(row)
+    def report(title, row, **own):
+        tables.setdefault(title, {"setting": setting.describe() | own, "rows": []})["rows"].append(row)
         if path:  # At once, so that a run that is stopped keeps what it has.
             earlier = json.loads(path.read_text())["tables"] if path.exists() else {}
             write_json(path, {"format_version": 1, "tables": earlier | tables})

@@ -54,8 +54,7 @@ def test_whole_command(pytestconfig, report, tmp_path, monkeypatch):
     rival_s, _, output = min(runs["OpenVINO, 256M"])
     for name, (seconds, peak_gb, _) in ((name, min(own)) for name, own in runs.items()):
         row = {"command": name, "latency (s)": seconds, "speed-up": rival_s / seconds, "peak memory (GB)": peak_gb}
-        report("The whole command", row)
+        report("The whole command", row, dtype="int8")
     for name, rates in {"OpenVINO": json.loads(output), "Divid": rates_of(video)}.items():
-        report(
-            "The 256M's rates", {"runtime": name} | {f"{key} (tokens/s)": rates[key] for key in ("prefill", "decode")}
-        )
+        row = {"runtime": name} | {f"{key} (tokens/s)": rates[key] for key in ("prefill", "decode")}
+        report("The 256M's rates", row, dtype="int8")

@@ -9,4 +9,4 @@ def test_rates(setting, small, report):
     if setting.on_gpu or small:
         pytest.skip("times a model of a fixed size, on a CPU")
     for row in rates(setting):
-        report("Prefill and decode", row)
+        report("Prefill and decode", row, dtype="float32 and int8")

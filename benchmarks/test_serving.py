@@ -74,7 +74,7 @@ def stock_generate(video):
 def test_load(report):
     def note(name, clients, videos, first_s, rate):
         row = {"server": name, "clients": clients, "videos": videos, "first token, median (s)": first_s}
-        report("Serving", row | {"tokens/s": rate})
+        report("Serving", row | {"tokens/s": rate}, dtype="Divid in int8")
 
     unseen = iter(VIDEOS)
     with served() as server:
@@ -119,6 +119,7 @@ def test_endurance(report):
             peaks.append(
                 float(re.search(r"^process_resident_memory_bytes (\S+)", server.http.get("/metrics").text, re.M)[1])
             )
-            report("Endurance", {"requests": first + step, "failed or changed": wrong, "memory (GB)": peaks[-1] / 1e9})
+            row = {"requests": first + step, "failed or changed": wrong, "memory (GB)": peaks[-1] / 1e9}
+            report("Endurance", row, dtype="int8")
             assert not wrong
     assert peaks[-1] < 1.15 * peaks[0]

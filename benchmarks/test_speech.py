@@ -25,4 +25,4 @@ def test_added_latency(report, small, tmp_path):
     for name, clip in clips.items():
         seconds, peak_gb = ask(clip)
         row = {"sound track": name, "added latency (s)": seconds - deaf_s, "added memory (GB)": peak_gb - deaf_gb}
-        report("Hearing a 30-second clip", row)
+        report("Hearing a 30-second clip", row, dtype="int8")
