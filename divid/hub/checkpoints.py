@@ -57,8 +57,15 @@ def folder_of(name: StrPath) -> Path:
     """Where a checkpoint's files lie. A hub id's folder is named by its commit, and holds those fetched so far."""
     if Path(name).is_dir():
         return Path(name).resolve()
-    file = "adapter_config.json" if model_type(name) == "peft" else "config.json"
-    return Path(cached_file(os.fspath(name), file, revision=revision_of(name))).parent
+    return file_of(name, "adapter_config.json" if model_type(name) == "peft" else "config.json").parent
+
+
+def file_of(name: StrPath, file: str) -> Path:
+    """One file of a hub id, which is fetched if need be."""
+    try:
+        return Path(cached_file(os.fspath(name), file, revision=revision_of(name)))
+    except OSError as error:
+        raise _not_given(name, f"{file}: {error}") from None
 
 
 def _not_given(name: StrPath, reason: str) -> FileNotFoundError:

@@ -48,7 +48,7 @@ class FrameChecker:
         processor, words = self._processor, (self._processor.prompts.frame_yes, self._processor.prompts.frame_no)
         tokens = torch.tensor([processor.builder.question(processor.prompts.ask_presence(query)).ids])
         with evaluating(self._model):
-            self._stills[key] = still = self._stills.pop(key, None) or self._encode(*see())
+            self._stills[key] = still = self._stills.pop(key) if key in self._stills else self._encode(*see())
             if len(self._stills) > _STILLS_KEPT:
                 del self._stills[next(iter(self._stills))]
             logits = self._model(tokens, None, torch.ones_like(tokens), cache=still.fork(), logits_to_keep=1).logits

@@ -1,18 +1,18 @@
 """The image-text encoder that says how well a frame matches a text."""
 
 import os
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from divid.hub.checkpoints import load_weights, model_type, quiet_transformers
+from divid.hub.checkpoints import file_of, load_weights, model_type, quiet_transformers
 from divid.hub.encoders import PixelFormat
 from divid.hub.errors import ModelError
 from divid.hub.identity import checkpoint_id, source_ids
@@ -39,6 +39,12 @@ def brightened(frames: NDArray[np.uint8]) -> NDArray[np.uint8]:
 def as_looks(embeddings: NDArray[np.float16]) -> Floats:
     """Frames' embeddings on the scale of `Footage.looks`."""
     return embeddings.astype(np.float32) * _ALIKE**-0.5
+
+
+class _Tokenizer(NamedTuple):
+    encode: Callable[[str], list[int]]
+    end: list[int]
+    pad: int
 
 
 class Matcher:
@@ -87,10 +93,9 @@ class Matcher:
     def embed_texts(self, texts: Sequence[str]) -> Floats:
         """Unit rows. A text that is longer than the encoder's context is the mean of its pieces."""
         tokenizer, length, rows = self._tokenizer, self._config.text_config.max_position_embeddings, []
-        ending = tokenizer("").input_ids + [tokenizer.pad_token_id] * length
-        room = length - len(tokenizer("").input_ids)
+        ending, room = tokenizer.end + [tokenizer.pad] * length, length - len(tokenizer.end)
         for text in texts:  # It was trained on lower case, padded to its whole context.
-            ids = tokenizer(text.strip().lower(), add_special_tokens=False, verbose=False).input_ids
+            ids = tokenizer.encode(text.strip().lower())
             cut = [(ids[first : first + room] + ending)[:length] for first in range(0, max(len(ids), 1), room)]
             pieces = torch.tensor(cut, device=self.device)
             rows.append(F.normalize(self._network.text_model(pieces).pooler_output, dim=-1).mean(0))
@@ -117,15 +122,21 @@ class Matcher:
         return network.to(self.device).eval()
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        options = {"revision": revision_of(self.name), "split_special_tokens": True}
-        # Gemma's own class would build the default's large vocabulary twice.
-        kind: Any = PreTrainedTokenizerFast if self.name == DEFAULT_ENCODER else AutoTokenizer
+    def _tokenizer(self) -> _Tokenizer:
+        if self.name == DEFAULT_ENCODER:  # transformers is many times slower to load its large vocabulary.
+            from sentencepiece import SentencePieceProcessor
+
+            pieces = SentencePieceProcessor(str(file_of(self.name, "tokenizer.model")))
+            return _Tokenizer(pieces.encode, [pieces.eos_id()], pieces.pad_id())
         try:
             with quiet_transformers():
-                return kind.from_pretrained(self.name, **options)
+                own = AutoTokenizer.from_pretrained(
+                    self.name, revision=revision_of(self.name), split_special_tokens=True
+                )
         except ImportError:
-            raise ModelError(f"{self.name}: its tokenizer needs: pip install sentencepiece protobuf") from None
+            raise ModelError(f"{self.name}: its tokenizer needs: pip install protobuf") from None
+        encode = partial(own.encode, add_special_tokens=False, verbose=False)
+        return _Tokenizer(encode, own.encode(""), own.pad_token_id)
 
     def _unit(self, rows: Tensor) -> Floats:
         if not rows.isfinite().all():

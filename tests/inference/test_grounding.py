@@ -51,6 +51,15 @@ def test_all_queries_share_a_few_frames_in_full():
     assert all(answer.spans and len(answer.scores) == 32 for answer in answers)
 
 
+def test_a_frame_passes_through_the_llm_once_and_a_verdict_does_not_depend_on_earlier_queries():
+    owner, clip, passes = VideoModel(*tiny.build(num_frames=4)), tiny.clip(frames=4), []
+    alone, video = owner.open(clip).ground("a door"), owner.open(clip)
+    video.ground("a cat")
+    owner.model.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert video.ground("a door") == alone
+    assert len(passes) == 4
+
+
 @pytest.mark.parametrize("shortlist", [0, 3])
 def test_with_an_encoder_every_occurrence_or_none_also_on_frames_in_memory_and_reopened(shortlist, tmp_path):
     frames, encoder = np.full((24, 16, 16, 3), colours.GREY, np.uint8), colours.save(tmp_path / "encoder")

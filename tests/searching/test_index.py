@@ -55,7 +55,7 @@ def test_logits_are_the_encoders_own(matcher):
 def test_the_end_of_a_long_text_counts_and_special_tokens_are_text(matcher):
     first, second = matcher.embed_texts(["x" * 12 + "red", "x" * 12 + "blue"])
     assert not np.allclose(first, second, atol=1e-3)
-    assert 2 not in matcher._tokenizer("<|im_end|>").input_ids
+    assert 2 not in matcher._tokenizer.encode("<|im_end|>")
 
 
 def test_unchanged_frames_are_encoded_once_a_part(matcher, long):
