@@ -23,6 +23,7 @@ _STRIP_FRAMES = 12
 _COLUMNS = 120
 _MOST_WORDS = 48
 _MOST_ANSWERS = 32
+_GATE_MARGIN = 0.01
 
 
 def plot_evidence(
@@ -105,10 +106,12 @@ def _keyframes(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
 
 def _gates(axes: "Axes", answer: "Answer") -> None:
     words = answer.gates[:_MOST_WORDS]
-    axes.bar(range(len(words)), [gate for _, gate in words], color=SPATIAL)
+    gates = [gate for _, gate in words]
+    axes.plot(gates, "o-", color=SPATIAL, linewidth=1, clip_on=False)
     crowded = sum(cell_len(word) + 2 for word, _ in words) > 90
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if crowded else {}
     axes.set_xticks(range(len(words)), [word[:16] for word, _ in words], **slant)
-    axes.set(ylabel="spatial gate", ylim=(0, 1))
+    span = max(min(gates, default=0) - _GATE_MARGIN, 0), min(max(gates, default=1) + _GATE_MARGIN, 1)
+    axes.set(ylabel="spatial gate", xlim=(-0.5, max(len(gates), 1) - 0.5), ylim=span)
     if len(words) < len(answer.gates):
         axes.set_xlabel(f"the first {len(words)} of {len(answer.gates)} words")
