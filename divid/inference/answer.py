@@ -22,7 +22,7 @@ class Answer:
         source: Whether the spans come from the "text" or from the frames' "scores".
         truncated: Whether `max_new_tokens` cut the text short.
         times: When each frame that the model saw appears.
-        scores: One for each frame: the log-odds that it shows the query, or else the question's attention.
+        scores: One for each frame: the log-odds that it shows the query, or else how much the question points at it.
         keyframes: For each layer, the times of the frames that it saw in high resolution.
         gates: Each word of the prompt with the spatial branch's weight for it, averaged over layers.
         heard: The (start, end, words) of those spans of `ground` in which the query is said, and not seen.

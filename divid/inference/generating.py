@@ -23,7 +23,7 @@ class Reply(NamedTuple):
 
     tokens: list[int]  # with the one that stopped it
     truncated: bool  # whether it reached the limit of new tokens
-    scores: Tensor  # [layers, frames]
+    scores: Tensor  # [frames]
     keyframes: list[list[int]]
     gates: Tensor  # [layers with a router, voters]
 
@@ -107,6 +107,7 @@ def choices(evidence: Evidence, sequences: int) -> list[tuple[Tensor, list[list[
     last_turn = {sequence // beams: turn for turn, sequence in enumerate(evidence.sequences)}
     chosen = (evidence.scores, evidence.keyframes, evidence.spatial_gates)
     scores, keyframes, gates = (_to_host(values, len(evidence.sequences)) for values in chosen)
+    scores = [own.cpu() for own in evidence.chances] or [own.mean(0) for own in scores]
     return [(scores[turn], keyframes[turn].tolist(), gates[turn]) for _, turn in sorted(last_turn.items())]
 
 

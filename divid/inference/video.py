@@ -242,7 +242,7 @@ class Video:
             spans=[(max(start, timeline.start), end) for start, end in spans if end >= timeline.start],
             truncated=reply.truncated,
             times=self.times,
-            scores=reply.scores.mean(0).tolist(),
+            scores=reply.scores.tolist(),
             keyframes=[[timeline.times[frame] for frame in layer] for layer in reply.keyframes],
             gates=word_gates(processor.tokenizer, voters[own], gates) if gates else [],
         )

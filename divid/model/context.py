@@ -33,12 +33,14 @@ class Evidence:
         scores: Each turn's attention on each frame of its video.
         keyframes: The frames that each turn chose, counted from its video's first.
         spatial_gates: The spatial branch's weight for each of a turn's voters.
+        chances: With a trained vote, its probability that each frame decides the turn's question.
     """
 
     sequences: list[int] = field(default_factory=list)
     scores: dict[int, list[Tensor]] = field(default_factory=dict)
     keyframes: dict[int, list[Tensor]] = field(default_factory=dict)
     spatial_gates: dict[int, list[Tensor]] = field(default_factory=dict)
+    chances: list[Tensor] = field(default_factory=list)
 
 
 class Angles(NamedTuple):

@@ -22,8 +22,6 @@ from divid.model.shortlist import (
     covering_shortlist,
     likely_frames,
     spaced_shortlist,
-    vote_gains,
-    vote_logits,
 )
 
 if TYPE_CHECKING:
@@ -32,10 +30,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Votes:
-    """Each new turn's shortlist, and each layer's scores of the neutral question on each video."""
+    """Each new turn's shortlist and `Evidence.chances`, and each layer's scores of the neutral question by video."""
 
     shortlists: list[list[int]] = field(default_factory=list)
     neutral_scores: dict[int, Tensor] = field(default_factory=dict)
+    chances: list[Tensor] = field(default_factory=list)
 
 
 class Logits(NamedTuple):
@@ -125,7 +124,9 @@ def vote(model: "Model", sequences: list[Sequence], frames: Frames, cache: Divid
     torch.clear_autocast_cache()  # It would hand the next pass weights that were cast with no gradient.
 
     neutral_scores = context.neutral_scores if kv is None else kv.neutral_scores
-    return Votes([shortlist(model, frames, ballot) for ballot in ballots(context, neutral_scores)], neutral_scores)
+    cast = ballots(context, neutral_scores)
+    chances = [] if model.vote is None else [model.vote.chances(ballot.attention, ballot.neutral) for ballot in cast]
+    return Votes([shortlist(model, frames, ballot) for ballot in cast], neutral_scores, chances)
 
 
 class Ballot(NamedTuple):
@@ -155,8 +156,7 @@ def shortlist(model: "Model", frames: Frames, ballot: Ballot) -> list[int]:
     if model.vote is None:
         singled_out = attended_frames(*(scores.cpu().numpy() for scores in (ballot.attention, ballot.neutral)))
     else:
-        gains = vote_gains(ballot.attention, ballot.neutral)
-        singled_out = likely_frames(vote_logits(model.vote.weight.to(gains.device), gains))
+        singled_out = likely_frames(model.vote.chances(ballot.attention, ballot.neutral))
     same_as = frames.same_as[own.start : own.stop]
     if config.joint_keyframes:
         chosen = covering_shortlist(singled_out, frames.unlike(own), same_as, config.shortlist)
@@ -193,7 +193,7 @@ def prefill(
     )
     turns = () if plan.selection is None else plan.selection.turns
     if evidence is not None and turns:
-        evidence.sequences = [turn.sequence for turn in turns]
+        evidence.sequences, evidence.chances = [turn.sequence for turn in turns], votes.chances
     context = ForwardContext(
         plan=plan,
         keyframes=keyframes,

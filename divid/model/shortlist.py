@@ -33,6 +33,11 @@ class LearnedVote(nn.Module):
         super().__init__()
         self.register_buffer("weight", torch.zeros(layers, heads))
 
+    def chances(self, attention: Tensor, neutral: Tensor) -> Tensor:
+        """Each frame's probability of deciding the question. What is left to 1 is that none does."""
+        gains = vote_gains(attention, neutral)
+        return vote_logits(self.weight.to(gains.device), gains).softmax(0)[:-1]
+
 
 def vote_gains(attention: Tensor, neutral: Tensor) -> Tensor:
     """What a question's attention gains on the neutral question's. All three are [layers, heads, frames]."""
@@ -45,14 +50,10 @@ def vote_logits(weight: Tensor, gains: Tensor) -> Tensor:
     return F.pad(logits - logits.mean(-1, keepdim=True), (0, 1), value=math.log(logits.shape[-1]))
 
 
-def likely_frames(logits: Tensor) -> list[int]:
+def likely_frames(chances: Tensor) -> list[int]:
     """The frames that a trained vote singles out, best first."""
-    chances = logits.detach().softmax(0)[:-1].cpu().numpy()
-    return [
-        frame
-        for frame in np.argsort(-chances, kind="stable").tolist()
-        if chances[frame] > max(_LIKELY, 1.5 * chances.mean())
-    ]
+    own = chances.detach().cpu().numpy()
+    return [frame for frame in np.argsort(-own, kind="stable").tolist() if own[frame] > max(_LIKELY, 1.5 * own.mean())]
 
 
 def attended_frames(attention: Floats, neutral: Floats) -> list[int]:

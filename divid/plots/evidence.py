@@ -86,7 +86,7 @@ def _scores(axes: "Axes", answer: "Answer", edges: Sequence[float]) -> None:
         low, high = min(answer.scores), max(answer.scores)
         floor = low - 0.05 * (high - low) if answer.source == "scores" else 0
         axes.stairs(answer.scores, edges, baseline=floor, fill=True, color=TEMPORAL)
-    axes.set_ylabel("log-odds" if answer.source == "scores" else "attention")
+    axes.set_ylabel("log-odds" if answer.source == "scores" else "frame score")
     axes.tick_params(labelbottom=False)
 
 

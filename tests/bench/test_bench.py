@@ -83,9 +83,9 @@ def test_a_core_that_is_taken_from_several_threads_gets_a_warning():
 
 
 def test_the_page_and_the_chart_say_what_the_data_says(tmp_path):
-    page, machines = publish.PAGES[0].read_text(), publish.read_machines()
-    assert page == publish.filled(page, machines), "run: python -m benchmarks.publish"
-    placed = {title for _, title, _ in publish.PLACE.findall(page)}
+    (page, *_), machines = (pages := [path.read_text() for path in publish.PAGES]), publish.read_machines()
+    assert pages == [publish.filled(one, machines) for one in pages], "run: python -m benchmarks.publish"
+    placed = {title for one in pages for _, title, _ in publish.PLACE.findall(one)}
     assert {title for tables in machines.values() for title in tables} <= placed
     assert "\n|" not in publish.PLACE.sub("", page.partition("\n## The shapes")[0]), "a table was typed by hand"
 

@@ -5,6 +5,7 @@ import torch
 
 from divid.inference import VideoModel
 from divid.model import Evidence
+from divid.model.shortlist import likely_frames
 from tests import tiny
 from tests.model import promises
 
@@ -62,3 +63,13 @@ def test_a_shortlist_that_comes_again_takes_no_second_pass():
     model.model.register_forward_pre_hook(lambda _, args: passes.append(args[1].kv_wanted is not None))
     assert video.ask("Who?", max_new_tokens=1) == video.ask("Who?", max_new_tokens=1)
     assert passes == [False, True, False, False, False]  # vote, keyframes, prefill; then vote and prefill
+
+
+def test_a_distilled_models_scores_are_the_votes_that_chose_its_keyframes():
+    video = VideoModel(*tiny.build(**tiny.DISTILLED, num_keyframes=3)).open(tiny.clip())
+    questions = ["Who?", "1234567890", "What is the dog's colour?", "ZZZZZZZZZZZZZZZZZZZZZZZZ"]
+    for question, answer in zip(questions, video.ask_many(questions, max_new_tokens=1), strict=True):
+        assert answer.scores == pytest.approx(video.ask(question, max_new_tokens=1).scores, abs=1e-4)
+        best = [answer.times[frame] for frame in likely_frames(torch.tensor(answer.scores))[:1]]
+        assert best
+        assert best[0] in answer.keyframes[0]

@@ -6,13 +6,12 @@ import torch
 
 from divid.model.block import frame_scores_by_head
 from divid.model.shortlist import (
+    LearnedVote,
     attended_frames,
     covering_shortlist,
     differences,
     likely_frames,
     spaced_shortlist,
-    vote_gains,
-    vote_logits,
 )
 from divid.ops import frame_scores
 from tests.ops.cases import random_case
@@ -31,9 +30,10 @@ def test_a_trained_vote_listens_only_to_the_heads_that_it_weighs():
     neutral = torch.full((1, 2, 32), 0.01)
     attention = neutral.clone()
     attention[0, 0, 5] = attention[0, 1, 20] = 0.05
-    gains = vote_gains(attention, neutral)
-    assert likely_frames(vote_logits(torch.tensor([[2.0, 0]]), gains)) == [5]
-    assert likely_frames(vote_logits(torch.zeros(1, 2), gains)) == []
+    vote = LearnedVote(1, 2)
+    assert likely_frames(vote.chances(attention, neutral)) == []
+    vote.weight[0, 0] = 2
+    assert likely_frames(vote.chances(attention, neutral)) == [5]
 
 
 @pytest.mark.parametrize("seed", range(4))

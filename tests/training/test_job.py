@@ -255,7 +255,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(workspace, tmp_path):
 def test_a_run_too_short_to_teach_spans_leaves_a_model_that_still_grounds(run, workspace, tmp_path, capsys):
     run("train={steps: 3, save_every: 2}", "tune.lora=2")
     assert "does not write spans yet" in capsys.readouterr().err
-    answer = divid.load(tmp_path / "out").open(workspace / "0.mp4").ground("a door opens")
+    answer = divid.load(tmp_path / "out").open(workspace / "0.mp4").ground("a door opens", best_guess=True)
     assert (answer.source, len(answer.spans)) == ("scores", 1)
     saved = [*(tmp_path / "out").glob("[!.]*.*"), *(tmp_path / "out").glob("checkpoint-*/*")]
     assert len({path.stat().st_mode for path in saved}) == 1

@@ -35,7 +35,7 @@ FramesWithin = Callable[[Settings, VideoModel, VideoModel, Callable[[int], Video
 
 
 class Workload(NamedTuple):
-    """What the FLOPs are counted on."""
+    """What the FLOPs are counted on, and the latency is measured on."""
 
     clip: Clip
     question: str

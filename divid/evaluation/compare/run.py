@@ -29,6 +29,7 @@ from divid.tables import Row
 from divid.video.types import Clip
 
 _VERSION = 1
+_VIDEOS_TO_MATCH_ON = 3
 
 
 class _Folder(RunFolder):
@@ -106,10 +107,13 @@ def compare(
     if "aks" in wanted:
         identity["encoder"] = digest(Matcher(encoder, source.model.device).identity)
     with folder.claim(folder.record().get(folder.identity_key, {}) | identity):  # A run without AKS keeps its encoder.
-        work = Workload(_read(source, cases[0]), cases[0].questions[0].worded(source.processor.prompts))
-        timer = Timer(*work, max_new_tokens, encoder)
+        timed = [
+            Workload(case.shown(_read(source, case)), case.questions[0].worded(source.processor.prompts))
+            for case in [case for case in cases if case.first][:_VIDEOS_TO_MATCH_ON]
+        ]
+        timer = Timer(timed, max_new_tokens, encoder)
         with progress("Matching the budgets"):
-            compared = methods_of(source, load, wanted, varied, work, partial(folder.frames_within, timer))
+            compared = methods_of(source, load, wanted, varied, timed[0], partial(folder.frames_within, timer))
         remove(folder.results, folder.chart)  # Neither may go stale.
         asker = Asker([method.loaded for method in compared], max_new_tokens, encoder)
         outcomes = _run(asker, compared, cases, folder)

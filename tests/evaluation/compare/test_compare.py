@@ -12,7 +12,7 @@ import divid
 from divid.data import Sample, write_samples
 from divid.evaluation.compare.cases import PLAIN_QUESTIONS, Question, with_sign
 from divid.evaluation.compare.feature_cache import FeatureCache
-from divid.evaluation.compare.latency import Timer
+from divid.evaluation.compare.latency import nearest_count
 from divid.evaluation.compare.methods import Workload
 from divid.evaluation.compare.summary import percentage, wilson
 from divid.inference import VideoModel
@@ -99,11 +99,19 @@ def test_a_rivals_budget_is_the_one_whose_real_run_comes_nearest(framework):
     assert work.fit(source, {"framework": framework}, target) == ((best + 1) / steps, real[best])
 
 
-def test_the_rivals_get_the_frames_that_fit_into_divids_latency(monkeypatch):
-    full = VideoModel(*tiny.build(framework="full", num_frames=32))
-    seconds = {"ours": 7.1, "aks": 1 + 0.5 * 10 + 2}
-    monkeypatch.setattr(Timer, "_latency", lambda _, loaded, frames=0: seconds.get(loaded, 1 + 0.5 * frames))
-    assert Timer(tiny.clip(), "Who?", 1, None).frames_within("ours", full, lambda frames: "aks") == [12, 8]
+@pytest.mark.parametrize(
+    ("latency", "count"),
+    [
+        (lambda frames: 1 + 0.5 * frames, 12),
+        (lambda frames: 4 + 0.5 * frames, 6),
+        (lambda frames: 3 + 0.1 * frames + max(frames - 10, 0), 13),
+        (lambda frames: 0.1 * frames, 32),
+        (lambda frames: 60 + frames, 1),
+    ],
+    ids=["straight", "a fixed cost", "few frames are skipped as unchanged", "always quicker", "always slower"],
+)
+def test_a_rival_gets_the_frames_that_come_nearest_to_divids_latency(latency, count):
+    assert nearest_count(latency, 7.1, 32) == count
 
 
 def test_the_next_tokens_of_a_greedy_answer_are_that_answer():
