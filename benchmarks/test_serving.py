@@ -122,4 +122,4 @@ def test_endurance(report):
             row = {"requests": first + step, "failed or changed": wrong, "memory (GB)": peaks[-1] / 1e9}
             report("Endurance", row, dtype="int8")
             assert not wrong
-    assert peaks[-1] < 1.15 * peaks[0]
+    assert peaks[-1] < 1.1 * peaks[0]

@@ -1,6 +1,8 @@
 """The encoded videos that a server holds: by their content, within a memory budget, with the disk cache behind them."""
 
+import ctypes
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -16,6 +18,8 @@ from divid.serving.media import Media
 from divid.serving.metrics import Metrics
 from divid.serving.protocol import VideoUrl
 from divid.serving.settings import ServerSettings
+
+_RELEASE_EVERY_S = 5.0
 
 _warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
@@ -34,6 +38,7 @@ class VideoPool:
         self._held: dict[object, Held] = {}  # the least recently used first
         self._lock, self._encoding = threading.Lock(), threading.Semaphore()
         self._opening: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._released = time.monotonic()
 
     def get(self, media: Media, how: VideoUrl, system: str | None, gone: threading.Event) -> tuple[Held, bool]:
         """The video, and whether it was in memory. Of two requests for a new one, the second waits for the first."""
@@ -65,6 +70,9 @@ class VideoPool:
             while sum(sizes.values()) > self._settings.memory_gb * 1e9:
                 del sizes[oldest := next(iter(sizes))], self._held[oldest]
             self._metrics.video_bytes.set(sum(sizes.values()))
+        if (now := time.monotonic()) > self._released + _RELEASE_EVERY_S:
+            self._released = now
+            ctypes.CDLL(None).malloc_trim(0)  # glibc would keep what each thread has freed, far past the budget.
 
     def _open(self, media: Media, options: dict[str, Any]) -> Held:
         settings, source = self._settings, media.source
