@@ -65,7 +65,7 @@ def build(seed=0, *, scramble=True, llm="qwen2", text=None, vision="siglip_visio
         for weight in model.parameters() if scramble else ():
             weight += torch.randn_like(weight) * (weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)
         if scramble and model.vote is not None:
-            model.vote.weight.normal_()
+            model.vote.weight.normal_(std=4)
     return model, processor
 
 

@@ -84,7 +84,7 @@ class PackedLayer(GradientCheckpointingLayer):
         if plan.layout is None:
             return attended
         if plan.votes_only:
-            scores = frame_scores_by_head if self.votes_by_head else frame_scores
+            scores = head_votes if self.votes_by_head else frame_scores
             context.votes[self.index] = scores(text_q, k, plan.frame_of_row, plan.layout)
             text = temporal_attention(text_q, k, v, context)
         else:
@@ -170,6 +170,17 @@ def temporal_attention(
 ) -> Tensor:
     """Attention to lead, video and text. `keys` is only there to fill the layout's key ranges."""
     return dual_attention(q, k, v, *(keys or (k[:0], v[:0])), one_branch(q, spatial=False), context.layout)
+
+
+def head_votes(q: Tensor, k: Tensor, frame_of_row: Tensor, layout: Layout) -> Tensor:
+    """[segments, heads + 1, most frames]: each head's attention for a trained vote, and last the plain `frame_scores`.
+
+    The heads attend with RoPE's slowest features alone. Across a video, the others add noise that goes by position.
+    """
+    pairs = q.shape[2] // 2
+    is_slow = torch.arange(2 * pairs, device=q.device) % pairs >= pairs * 5 // 8
+    plain = frame_scores(q, k, frame_of_row, layout).clamp(min=0)
+    return torch.cat([frame_scores_by_head(q * is_slow, k, frame_of_row, layout), plain[:, None]], 1)
 
 
 def frame_scores_by_head(q: Tensor, k: Tensor, frame_of_row: Tensor, layout: Layout) -> Tensor:

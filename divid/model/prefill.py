@@ -143,6 +143,8 @@ def ballots(context: ForwardContext, neutral_scores: dict[int, Tensor]) -> list[
         torch.stack([layer.to(context.plan.tokens.device) for _, layer in sorted(by_layer.items())], 1)
         for by_layer in (context.votes, neutral_scores)
     )
+    if attention.ndim == 4:  # These are `head_votes`.
+        attention, neutral = attention[:, :, :-1], neutral[:, :, :-1]
     turns = {turn.sequence: turn for turn in context.selection.turns}.values()
     videos = [context.plan.sequences[turn.sequence].prefix.index for turn in turns]
     return [

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 Floats = NDArray[np.float32]
 
 _STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
-_LIKELY = 0.12  # The probability, by a trained vote, from which a frame is worth a place.
+_LIKELY = 0.08  # The probability, by a trained vote, from which a frame is worth a place.
 _MOVING = 4.0  # What moving a keyframe costs, for each frame squared, in units of `differences`.
 
 

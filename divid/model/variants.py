@@ -119,7 +119,7 @@ class Debiased(Selection):
             context.neutral_scores[self.layer] = scores[asked:]
         if scores.shape[1]:
             neutral = context.neutral_scores[self.layer]
-            neutral = (neutral.mean(1) if neutral.ndim == 3 else neutral)[
+            neutral = (neutral[:, -1] if neutral.ndim == 3 else neutral)[
                 context.selection.video_of_segment[:asked], : scores.shape[1]
             ]
             ratios = torch.ones_like(scores)

@@ -36,13 +36,14 @@ def project(layer, branch, name, x):
     return y
 
 
-def self_attention(config, layer, branch, hidden, positions):
-    """Eq. 4. Returns the heads' outputs and the attention map."""
+def self_attention(config, layer, branch, hidden, positions, fast_pairs=0):
+    """Eq. 4. Returns the heads' outputs and the attention map. The first `fast_pairs` of RoPE take no part."""
     text, x = config.text_config, rms_norm(hidden, layer.input_layernorm)
     q, k, v = (project(layer, branch, name, x).reshape(len(x), -1, text.head_dim) for name in "qkv")
     if hasattr(layer.self_attn, "q_norm"):
         q, k = rms_norm(q, layer.self_attn.q_norm), rms_norm(k, layer.self_attn.k_norm)
     q, k = (rope(y, positions, text.rope_parameters["rope_theta"]) for y in (q, k))
+    q = q.index_fill(2, torch.arange(text.head_dim).view(2, -1)[:, :fast_pairs].flatten(), 0)
     k, v = (y.repeat_interleave(q.shape[1] // y.shape[1], 1) for y in (k, v))
     logits = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(text.head_dim)
     attention = logits.masked_fill(torch.ones(len(x), len(x)).triu(1).bool(), -math.inf).softmax(-1)
@@ -164,11 +165,13 @@ def together(model, frames, coarse, video, rows_of_frame, lead, shortlist):
 
 
 @torch.no_grad()
-def scout(model, video, question, coarse, rows_of_frame):
+def scout(model, video, question, coarse, rows_of_frame, fast_pairs=0):
     """[layers, heads, frames]: a question's attention with only the temporal branch. `video` is all before it."""
     hidden, votes = torch.cat([video, question]), []
     for index, layer in enumerate(model.model.layers):
-        hidden, attention = plain_layer(model.config, layer, corrected(model, index, hidden, coarse, rows_of_frame))
+        hidden = corrected(model, index, hidden, coarse, rows_of_frame)
+        attention = self_attention(model.config, layer, "temporal", hidden, torch.arange(len(hidden)), fast_pairs)[1]
+        hidden = plain_layer(model.config, layer, hidden)[0]
         votes.append(attention[:, len(video) :].mean(1)[:, rows_of_frame].sum(2))
     return torch.stack(votes)
 
@@ -182,7 +185,7 @@ def singled_out(model, votes, neutral, stands_out=0.4):
         odds = ((votes + 1e-5) / (neutral + 1e-5)).pow(model.vote.weight[..., None]).flatten(0, 1).prod(0)
         odds = (odds / statistics.geometric_mean(odds.tolist())).tolist()
         merits = [value / (sum(odds) + len(odds)) for value in odds]
-        least = max(0.12, 1.5 * statistics.mean(merits))
+        least = max(0.08, 1.5 * statistics.mean(merits))
     return [frame for frame in sorted(range(len(merits)), key=lambda t: -merits[t]) if merits[frame] > least]
 
 
@@ -227,16 +230,18 @@ def run(model, inputs, neutral=None):
     allowed = dict.fromkeys(firsts, range(len(frames)))
     if config.shortlist:
         asked = model.model.embed_tokens.weight[config.neutral_ids]
-        neutral = scout(model, hidden[:start], asked, coarse, rows_of_frame)
+        fast_pairs = 0 if model.vote is None else config.text_config.head_dim * 5 // 16
+        neutral = scout(model, hidden[:start], asked, coarse, rows_of_frame, fast_pairs)
         for first, stop in turns:
             before = hidden[: first if config.joint_keyframes else start]
-            votes = scout(model, before, hidden[[i for i in range(first, stop) if voters[i]]], coarse, rows_of_frame)
+            question = hidden[[i for i in range(first, stop) if voters[i]]]
+            votes = scout(model, before, question, coarse, rows_of_frame, fast_pairs)
             best = singled_out(model, votes, neutral)
             if config.joint_keyframes:
                 allowed[first] = covering(best, coarse.detach(), config.shortlist)
             else:
                 allowed[first] = spaced(best, len(frames), config.shortlist)
-        neutral = neutral.mean(1)
+        neutral = scout(model, hidden[:start], asked, coarse, rows_of_frame).mean(1)
     sources = in_context(model, frames, hidden, rows_of_frame, lead) if config.contextual_keyframes else None
     joint = {
         first: together(model, frames, coarse.detach(), hidden[:start], rows_of_frame, lead, own)
