@@ -19,6 +19,7 @@ Floats = NDArray[np.float32]
 _STANDS_OUT = 0.4  # Of the attention on an average frame. Questions about a whole video seldom add more to one.
 _LIKELY = 0.08  # The probability, by a trained vote, from which a frame is worth a place.
 _MOVING = 4.0  # What moving a keyframe costs, for each frame squared, in units of `differences`.
+_REACHING = 0.2  # The same for the distance between a singled-out frame and the place that it takes.
 
 
 class LearnedVote(nn.Module):
@@ -73,14 +74,16 @@ def differences(features: Tensor) -> Floats:
 def covering_shortlist(singled_out: Sequence[int], unlike: Floats, same_as: Sequence[int], count: int) -> list[int]:
     """Up to half the places go to frames that are `singled_out`, and the rest to evenly spaced ones.
 
-    A singled-out frame takes the place of the nearest of those. Each other one moves a little if it then shows a scene
-    that would go unseen. Otherwise even spacing keeps answers closer to the source's than typical frames do.
+    A singled-out frame takes the place of the nearest of those, or of the next if the nearest alone shows its scene.
+    Each other one moves a little if it then shows a scene that would go unseen. Otherwise even spacing keeps answers
+    closer to the source's than typical frames do.
     """
     frames, fixed = len(unlike), _distinct(singled_out, same_as)[: -(-count // 2)]
     count = min(count, frames)
     even = ((2 * np.arange(count) + 1) * frames // (2 * count)).tolist()
     for frame in sorted(fixed, key=lambda frame: frame not in even):
-        even.pop(int(np.abs(np.array(even) - frame).argmin()))
+        lost = [unlike[fixed + even[:at] + even[at + 1 :]].min(0).sum() for at in range(len(even))]
+        even.remove(frame if frame in even else even[np.argmin(lost + _REACHING * np.square(np.array(even) - frame))])
     chosen = list(even)
     for place, usual in enumerate(even):
         others = fixed + chosen[:place] + chosen[place + 1 :]

@@ -209,7 +209,8 @@ def covering(first, coarse, count):
     typical = statistics.mean(x for row in looks for x in row) or 1
     even = [int((i + 0.5) * len(frames) / count) for i in range(count)]
     for frame in [t for t in first if t in even] + [t for t in first if t not in even]:
-        even.remove(min(even, key=lambda t: abs(t - frame)))
+        left = {m: sum(min(looks[k][t] for k in first + even if k != m) for t in frames) for m in set(even) - {frame}}
+        even.remove(frame if frame in even else min(even, key=lambda m: left[m] / typical + 0.2 * (m - frame) ** 2))
     chosen = list(even)
     for place, usual in enumerate(even):
         others = first + chosen[:place] + chosen[place + 1 :]

@@ -57,6 +57,11 @@ def test_the_covering_shortlist_is_evenly_spaced_unless_a_scene_would_go_unseen(
     assert covering_shortlist([], differences(torch.eye(2)[scenes]), range(32), 7) == [2, 6, 13, 16, 20, 25, 29]
 
 
+def test_a_singled_out_frame_does_not_displace_the_only_frame_of_a_scene():
+    shots = torch.eye(4)[np.repeat([0, 1, 2, 3], [17, 5, 2, 8])] * torch.tensor([1, 1, 4, 1])
+    assert covering_shortlist([22], differences(shots), range(32), 7) == [2, 6, 11, 16, 20, 22, 29]
+
+
 def test_singled_out_frames_take_at_most_half_the_places_and_a_repeat_takes_none():
     unlike, same_as = differences(torch.zeros(32, 1, 1)), [0, 0, *range(2, 32)]
     assert covering_shortlist([0, 1, 2, 3, 4], unlike, same_as, 6) == [0, 2, 3, 18, 24, 29]
