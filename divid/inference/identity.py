@@ -24,6 +24,7 @@ def model_digest(model: DividForConditionalGeneration, processor: DividProcessor
     }
     own = {name: value for name, value in settings.items() if value != getattr(type(config), name)}
     own |= {"int8_llm": True} if model.in_int8 and not in_float else {}
+    own |= {"neutral_scores": "head_votes"} if config.distilled else {}  # Those are stored with the K and V.
     backbone = [text.model_type, text.num_attention_heads, text.rms_norm_eps, text.hidden_act, text.rope_parameters]
     wording = processor.builder.video([0.0, 1234.5678]).ids
     return digest(weights_id(model), adapters(model.modules()), own, backbone, model.tower.identity(), wording)
