@@ -77,7 +77,7 @@ def test_search_checks_its_hits_with_the_model_that_set_describes(files, capsys,
     ("words", "labels"),
     [
         (["ground", "--best-guess"], {"predicted", "log-odds", "checked"}),
-        (["ask", "--max-new-tokens=1"], {"attention", "keyframes by layer", "spatial gate", "costs"}),
+        (["ask", "--max-new-tokens=1"], {"frame score", "keyframes by layer", "spatial gate", "costs"}),
     ],
 )
 def test_plots_come_as_png_and_svg(files, capsys, tmp_path, words, labels):
